@@ -1,0 +1,1 @@
+"""Runs inside the job's Python processes. Imports only the standard library and the protocol."""

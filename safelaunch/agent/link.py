@@ -1,0 +1,124 @@
+"""This process's connection to the supervisor."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from safelaunch.protocol import Message, Notice, Phase, Progress, decode, encode
+from safelaunch.protocol.process import Hello, RankInfo, Welcome
+
+# Set by a rank, so that the agent stays out of the programs that the rank starts.
+RANK_PID_VARIABLE = "SAFELAUNCH_RANK_PID"
+
+Answer = TypeVar("Answer", bound=Message)
+
+
+def _number_from_environment(*names: str) -> int | None:
+    values = (os.environ.get(name, "") for name in names)
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def _local_rank() -> int | None:
+    return _number_from_environment("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
+
+class Link:
+    """Inactive until connected, and in forked children: then it sends nothing and answers None."""
+
+    def __init__(self) -> None:
+        self.adjustments: dict[str, int] = {}
+        self.rank_info: RankInfo | None = None
+        self.phase = Phase.DATA
+        self._socket: socket.socket | None = None
+        self._send_lock = threading.RLock()
+        self._ask_lock = threading.RLock()
+
+    @property
+    def active(self) -> bool:
+        return self._socket is not None
+
+    def connect(self, path: str) -> Welcome | None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(None)
+        try:
+            connection.connect(path)
+        except OSError:
+            connection.close()
+            return None
+        self._socket = connection
+        os.register_at_fork(after_in_child=self.close)
+        welcome = self.ask(Hello(os.getpid(), _local_rank()), Welcome)
+        if welcome:
+            self.adjustments = welcome.adjustments
+        if _local_rank() is not None:
+            self.claim_rank()
+        return welcome
+
+    def close(self) -> None:
+        connection, self._socket = self._socket, None
+        if connection:
+            connection.close()
+
+    def claim_rank(self) -> RankInfo:
+        """Declare this process a rank. Call it before anything that only a rank would do."""
+        world_size = _number_from_environment("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE") or 1
+        info = RankInfo(
+            rank=_number_from_environment("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") or 0,
+            local_rank=_local_rank() or 0,
+            world_size=world_size,
+            local_world_size=_number_from_environment(
+                "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"
+            )
+            or world_size,
+        )
+        if self.active and info != self.rank_info:
+            self.rank_info = info
+            os.environ[RANK_PID_VARIABLE] = str(os.getpid())
+            self.tell(info)
+        return info
+
+    def tell(self, message: Message) -> None:
+        if (connection := self._socket) is None:
+            return
+        try:
+            with self._send_lock:
+                connection.sendall(encode(message), socket.MSG_NOSIGNAL)
+        except OSError:
+            self.close()
+
+    def ask(self, request: Message, answer_type: type[Answer]) -> Answer | None:
+        """Block until the supervisor answers. None means: go on as if we were not here."""
+        if (connection := self._socket) is None:
+            return None
+        with self._ask_lock:
+            self.tell(request)
+            line = b""
+            try:
+                while not line.endswith(b"\n") and (chunk := connection.recv(1 << 16)):
+                    line += chunk
+                answer = decode(line)
+            except (OSError, ValueError):
+                self.close()
+                return None
+        return answer if isinstance(answer, answer_type) else None
+
+    def notice(self, text: str) -> None:
+        self.tell(Notice(text))
+
+    def enter(self, phase: str, step: int | None = None) -> None:
+        self.phase = phase
+        self.tell(Progress(phase, step))
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """Be in a phase for a while. After an exception we stay in it: that is where it failed."""
+        before = self.phase
+        self.enter(phase)
+        yield
+        self.enter(Phase.SETUP if before == Phase.DATA else before)
+
+
+link = Link()

@@ -1,0 +1,23 @@
+"""Expected failures. Each prints as lines on stderr, never as a traceback."""
+
+EXIT_USAGE = 2
+EXIT_REFUSED = 78  # EX_CONFIG in sysexits.h
+EXIT_OUT_OF_MEMORY = 137
+
+
+class SafelaunchError(Exception):
+    """The first line of the message is the cause; further lines are evidence and advice."""
+
+    exit_status = 1
+
+
+class UsageError(SafelaunchError):
+    """Bad usage, or a file that cannot be read."""
+
+    exit_status = EXIT_USAGE
+
+
+class RefusedError(SafelaunchError):
+    """The job cannot fit."""
+
+    exit_status = EXIT_REFUSED

@@ -1,0 +1,1 @@
+"""What the machine allows and uses: meminfo, cgroups and Slurm."""

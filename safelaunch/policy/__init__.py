@@ -1,0 +1,1 @@
+"""Pure functions that decide, and the frozen values that they decide from."""

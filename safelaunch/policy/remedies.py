@@ -1,0 +1,108 @@
+"""The remedy table: every setting that we change to make a job fit, and when."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from safelaunch.protocol import Phase
+
+# Adjustments are what the remedies have set so far, by remedy name. They last for the run.
+Adjustments = Mapping[str, int]
+
+SHARE_WEIGHTS = "share_weights"
+CONCURRENT_LOADS = "concurrent_loads"
+PREFETCH = "prefetch"
+LOADER_WORKERS = "loader_workers"
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the job does that a remedy could reduce. Zero means none, or not known."""
+
+    unshared_copies: int = 0  # ranks that each loaded a private copy of weights we could share
+    concurrent_loads: int = 0  # the most ranks that loaded at one time
+    prefetch: int = 0  # batches that each loader worker fetches ahead
+    loader_workers: int = 0  # per rank, of loaders whose data order does not depend on them
+    fewest_loader_workers: int = 0  # some loaders cannot do without a worker
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    phases: frozenset[str]  # where memory must have run out for this to help
+    saves: str
+    costs: str
+    next_value: Callable[[Usage], int | None]  # None: nothing left to gain
+    describe: Callable[[int], str]
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    value: int
+    text: str
+
+
+def _fewer_workers(usage: Usage) -> int | None:
+    workers = usage.loader_workers
+    if workers <= usage.fewest_loader_workers:
+        return None
+    # Big steps from a high count, so that the default five retries reach the bottom.
+    return workers // 4 if workers >= 8 else workers // 2
+
+
+def _plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count} {noun}{'' if count == 1 else ending}"
+
+
+_WHILE_LOADERS_RUN = frozenset({Phase.TRAIN, Phase.EVALUATE, Phase.SAVE, Phase.FINAL})
+
+# In the order in which they are tried: those that cannot alter a result come first.
+REMEDIES = (
+    Remedy(
+        name=SHARE_WEIGHTS,
+        phases=_WHILE_LOADERS_RUN | {Phase.LOAD, Phase.SETUP, Phase.RESUME},
+        saves="a copy of the weights for each rank",
+        costs="node-local disk for one converted copy",
+        next_value=lambda usage: 1 if usage.unshared_copies > 1 else None,
+        describe=lambda _: "sharing one copy of the weights between the ranks",
+    ),
+    Remedy(
+        name=CONCURRENT_LOADS,
+        phases=frozenset({Phase.LOAD, Phase.SETUP}),
+        saves="what the other ranks would hold while they load",
+        costs="a slower start",
+        next_value=lambda usage: usage.concurrent_loads // 2 or None,
+        describe=lambda ranks: f"loading the model {_plural(ranks, 'rank')} at a time",
+    ),
+    Remedy(
+        name=PREFETCH,
+        phases=_WHILE_LOADERS_RUN,
+        saves="the batches that wait in each worker's queue",
+        costs="less slack when fetching is uneven",
+        next_value=lambda usage: 1 if usage.prefetch > 1 else None,
+        describe=lambda count: f"prefetching {_plural(count, 'batch', 'es')} per loader worker",
+    ),
+    Remedy(
+        name=LOADER_WORKERS,
+        phases=_WHILE_LOADERS_RUN,
+        saves="each worker's process and what it has copied or cached",
+        costs="slower fetching; other random draws, if fetching or collating makes any",
+        next_value=_fewer_workers,
+        describe=lambda count: f"using {_plural(count, 'loader worker')} per rank",
+    ),
+)
+
+
+def describe(adjustments: Adjustments) -> list[str]:
+    return [row.describe(adjustments[row.name]) for row in REMEDIES if row.name in adjustments]
+
+
+def next_change(phases: frozenset[str], usage: Usage, adjustments: Adjustments) -> Change | None:
+    """The first remedy that can help in one of these phases and goes further than before."""
+    for remedy in REMEDIES:
+        value = remedy.next_value(usage)
+        if value is None or not phases & remedy.phases:
+            continue
+        if value < adjustments.get(remedy.name, value + 1):
+            return Change(remedy.name, value, remedy.describe(value))
+    return None

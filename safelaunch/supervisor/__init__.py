@@ -1,0 +1,1 @@
+"""The attempt loop, the process tree, and the answers to the ranks' requests."""
