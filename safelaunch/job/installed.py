@@ -1,0 +1,44 @@
+"""What is installed here, found without importing it: libraries, GPUs and the Hub's folder."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+_RECORD = re.compile(r"(accelerate|deepspeed|torch|transformers)-(\d+(?:\.\d+)*).*\.dist-info")
+_DEVICE_FILES = ("nvidia[0-9]*", "accel/accel[0-9]*", "davinci[0-9]*")
+
+
+def library_versions() -> dict[str, tuple[int, ...]]:
+    """From folder names: importlib.metadata would add 30 ms to every launch."""
+    versions: dict[str, tuple[int, ...]] = {}
+    for folder in sys.path:
+        with suppress(OSError):
+            for record in filter(None, map(_RECORD.fullmatch, os.listdir(folder or "."))):
+                versions.setdefault(record[1], tuple(map(int, record[2].split("."))))
+    return versions
+
+
+def device_count(environ: Mapping[str, str]) -> int:
+    """GPUs that a job started here would see. Zero on a login node."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in environ:
+            listed = (word.strip() for word in environ[name].split(","))
+            return sum(word not in ("", "-1", "NoDevFiles") for word in listed)
+    if (allotted := environ.get("SLURM_GPUS_ON_NODE", "")).isdecimal():
+        return int(allotted)
+    patterns = _DEVICE_FILES + (("dri/renderD*",) if Path("/dev/kfd").exists() else ())
+    return max(len(list(Path("/dev").glob(pattern))) for pattern in patterns)
+
+
+def expand_home(text: str, environ: Mapping[str, str]) -> str:
+    if "HOME" in environ and text.partition("/")[0] == "~":
+        return environ["HOME"] + text[1:]
+    return text if "\0" in text else os.path.expanduser(text)
+
+
+def huggingface_home(environ: Mapping[str, str]) -> Path:
+    default = environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
+    return Path(expand_home(environ.get("HF_HOME", default), environ))

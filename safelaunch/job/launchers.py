@@ -1,0 +1,168 @@
+"""How many ranks a launcher starts on this node, and the settings that it hands to them."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from safelaunch.errors import UsageError
+from safelaunch.job.command import Command
+from safelaunch.job.documents import LimitError, as_mapping, read_json, read_text, read_yaml
+from safelaunch.job.installed import device_count, huggingface_home
+from safelaunch.job.options import Options, normal_key
+
+_ENGINE_BY_TYPE = {"deepspeed": "deepspeed", "fsdp": "fsdp"}
+_DISTRIBUTING_FLAGS = ("multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm")
+# What `accelerate launch` exports when neither a flag nor its config file says otherwise.
+_FSDP_DEFAULTS = {"fsdp_cpu_ram_efficient_loading": True, "fsdp_offload_params": False}
+_RANKS_UNKNOWN = "the number of ranks, which is one for each GPU: planned for one"
+
+
+@dataclass(frozen=True)
+class Launch:
+    local_ranks: int
+    nodes: int
+    settings: Options  # by the names of accelerate's flags, and `engine`
+    has_launcher: bool = True
+    guess: str | None = None  # why the number of ranks may be wrong
+
+
+def _settings_in(environ: Mapping[str, str]) -> dict[str, object]:
+    """accelerate's own variables, which work under any launcher."""
+    settings: dict[str, object] = {}
+    for name, value in environ.items():
+        if name.startswith(("ACCELERATE_", "FSDP_")):
+            settings[re.sub("^ACCELERATE_(DEEPSPEED_)?", "", name)] = value
+    settings["deepspeed_config_file"] = environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")
+    settings["zero3_init_flag"] = environ.get("ACCELERATE_DEEPSPEED_ZERO3_INIT")
+    for engine in _ENGINE_BY_TYPE:
+        if environ.get(f"ACCELERATE_USE_{engine.upper()}", "").lower() == "true":
+            settings["engine"] = engine
+    return settings
+
+
+def _config_path(flags: Options, environ: Mapping[str, str], cwd: Path) -> Path | None:
+    if named := flags.text("config_file"):
+        return cwd / named
+    default = huggingface_home(environ) / "accelerate" / "default_config.yaml"
+    with suppress(OSError):
+        if default.is_file() and not flags.flag("cpu"):
+            return default
+    return None
+
+
+def _read_accelerate_config(path: Path) -> dict[str, object]:
+    document = read_json(path) if path.suffix == ".json" else read_yaml(path)
+    config = {normal_key(key): value for key, value in as_mapping(document, path).items()}
+    if "distributed_type" not in config:
+        raise UsageError(f"{path}, line 1: an accelerate config needs a distributed_type")
+    if config.pop("fp16", None) is True:
+        config.setdefault("mixed_precision", "fp16")
+    for section, prefix in (("deepspeed_config", ""), ("fsdp_config", "fsdp_")):
+        values = config.pop(section, None)
+        for key, value in values.items() if isinstance(values, dict) else ():
+            config[prefix + normal_key(key).removeprefix(prefix)] = value
+    return config
+
+
+def _accelerate(
+    command: Command, settings: Options, environ: Mapping[str, str], cwd: Path
+) -> Launch:
+    flags = Options(settings.problems).add(command.options, "the launcher's flags")
+    path = _config_path(flags, environ, cwd)
+    config: dict[str, object] = {}
+    try:
+        config = _read_accelerate_config(path) if path else {}
+    except LimitError as error:
+        settings.problems.append(str(error))
+    kind = Options([]).add(config, "").word("distributed_type") or "no"
+    if chosen := next((name for name in _DISTRIBUTING_FLAGS if flags.flag(name)), None):
+        kind = chosen.removeprefix("use_")
+    if flags.flag("cpu"):
+        kind = "no"
+    if kind == "fsdp":
+        settings.add(_FSDP_DEFAULTS, "accelerate's defaults")
+    distributed = kind not in ("no", "multi_cpu")
+    if distributed:  # only the single-process launcher exports `use_cpu`
+        config.pop("use_cpu", None)
+    settings.add(config, path or "").add(command.options, "the launcher's flags")
+    settings.add({"engine": _ENGINE_BY_TYPE.get(kind)}, path or "the launcher's flags")
+    if not re.fullmatch(
+        r"no|multi_[a-z]+|deepspeed|fsdp|xla|tpu|megatron_lm|[a-z]+_parallel", kind
+    ):
+        settings.reject("distributed_type", expected="a type such as MULTI_GPU, DEEPSPEED or FSDP")
+
+    nodes = settings.count("num_machines", least=1) or 1
+    processes = settings.count("num_processes", least=1)
+    devices = device_count(environ)
+    under_mpi = kind == "multi_cpu" and "mpirun_config" in config and config["mpirun_config"]
+    # With no config file, accelerate goes multi-GPU of its own accord where it finds several.
+    may_distribute = path is None and not flags.flag("cpu") and devices != 1
+    if not (distributed or under_mpi or may_distribute):
+        return Launch(1, 1, settings)
+    if processes is None:
+        return Launch(devices or 1, nodes, settings, guess=None if devices else _RANKS_UNKNOWN)
+    guess = None
+    if processes > 1 and not (distributed or under_mpi or devices):
+        guess = (
+            f"any GPU here: planned for {processes} ranks, but without GPUs accelerate starts one"
+        )
+    return Launch(max(processes // nodes, 1), nodes, settings, guess=guess)
+
+
+def _torchrun(flags: Options, settings: Options, environ: Mapping[str, str]) -> Launch:
+    # Of an elastic range, the fewest nodes put the most on each.
+    least_nodes = (flags.text("nnodes") or environ.get("PET_NNODES", "1")).partition(":")[0]
+    nodes = (
+        Options(flags.problems).add({"nnodes": least_nodes}, "--nnodes").count("nnodes", least=1)
+    )
+    per_node = flags.word("nproc_per_node") or environ.get("PET_NPROC_PER_NODE", "1")
+    ranks = int(per_node) if per_node.isdecimal() else device_count(environ)
+    return Launch(ranks or 1, nodes or 1, settings, guess=None if ranks else _RANKS_UNKNOWN)
+
+
+def _slots_by_host(flags: Options, cwd: Path) -> dict[str, int]:
+    try:
+        text = read_text(cwd / (flags.text("hostfile") or "/job/hostfile"))
+    except UsageError:  # DeepSpeed then uses this node alone
+        return {}
+    return {
+        host: int(slots) for host, slots in re.findall(r"(?m)^\s*([^#\s]+)\s+slots=(\d+)", text)
+    }
+
+
+def _deepspeed(flags: Options, settings: Options, environ: Mapping[str, str], cwd: Path) -> Launch:
+    slots = _slots_by_host(flags, cwd) or {"localhost": device_count(environ)}
+
+    def listed(flag: str) -> dict[str, int]:
+        entries = (entry.partition(":") for entry in (flags.text(flag) or "").split("@") if entry)
+        return {
+            host: gpus.count(",") + 1 if gpus else slots.get(host, 0) for host, _, gpus in entries
+        }
+
+    if excluded := listed("exclude"):
+        left = {host: count - excluded.get(host, 0) for host, count in slots.items()}
+        slots = {host: count for host, count in left.items() if count > 0} or {"localhost": 0}
+    slots = listed("include") or slots
+    ranks = max(flags.count("num_gpus", least=-1) or 0, 0) or max(slots.values())
+    nodes = max(flags.count("num_nodes", least=-1) or 0, 0) or len(slots)
+    return Launch(ranks or 1, nodes, settings, guess=None if ranks else _RANKS_UNKNOWN)
+
+
+def read_launch(
+    command: Command, environ: Mapping[str, str], cwd: Path, problems: list[str]
+) -> Launch:
+    """Raises UsageError for an accelerate config that the launcher could not read either."""
+    settings = Options(problems).add(_settings_in(environ), "the environment")
+    flags = Options(problems).add(command.options, "the launcher's flags")
+    if command.launcher == "accelerate":
+        return _accelerate(command, settings, environ, cwd)
+    if command.launcher == "torchrun":
+        return _torchrun(flags, settings, environ)
+    if command.launcher == "deepspeed":
+        return _deepspeed(flags, settings, environ, cwd)
+    if Path(command.script).name in ("axolotl", "llamafactory-cli", "lmf", "trl"):
+        ranks = device_count(environ)  # these start a launcher of their own
+        return Launch(ranks or 1, 1, settings, guess=None if ranks else _RANKS_UNKNOWN)
+    return Launch(1, 1, settings, has_launcher=False)

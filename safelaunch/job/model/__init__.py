@@ -1,0 +1,1 @@
+"""Sizing a model without loading or downloading its weights."""
