@@ -8,10 +8,17 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from safelaunch.job.command import Command
+from safelaunch.job.read import read_job
+from safelaunch.policy.estimate.forecast import Forecast, forecast
+from tests.jobs.plan_models import write_llama
+
 SCRIPT = Path(__file__).parent.parent / "tests" / "jobs" / "plan_train.py"
+RECORDED = Path(__file__).parent.parent / "tests" / "data" / "grid_peaks.json"
+RECORDED_WITH = {"torch": (2, 13), "transformers": (5, 27), "deepspeed": (0, 20, 3)}
 SAMPLE_SECONDS = 0.01
 
 # Llama models, as (hidden size, MLP size, layers, vocabulary), stored in bfloat16.
@@ -208,3 +215,15 @@ def measure(point: Point, work: Path) -> dict[str, int]:
         peaks = _run(point, work, resume=True)
     shutil.rmtree(work / "out")
     return peaks
+
+
+def estimate(point: Point, work: Path) -> Forecast:
+    """From the same command line that was run, with the model's headers alone."""
+    size = MODELS[point.model]
+    write_llama(work / point.model, (*size, size[0]))
+    words = launch_arguments(point, work, resume=point.resume)
+    options = {"num_processes": str(point.ranks), "multi_gpu": point.ranks > 1}
+    script_args = tuple(words[words.index(str(SCRIPT)) + 1 :])
+    command = Command("accelerate", (), options, str(SCRIPT), script_args)
+    job = read_job(command, environ={"HF_HOME": str(work)}, cwd=work, parameters=None)
+    return forecast(replace(job, versions=RECORDED_WITH), {})

@@ -1,14 +1,90 @@
 """`safelaunch plan`: say what would happen, and run none of the user's code."""
 
+import json
+import sys
 from collections.abc import Sequence
 
+from safelaunch.cli.plan_text import plan_lines
+from safelaunch.errors import EXIT_REFUSED
 from safelaunch.policy.budget import Budget
+from safelaunch.policy.estimate.advice import space_warnings
+from safelaunch.policy.estimate.amounts import load_dtype, trainable_parameters
+from safelaunch.policy.estimate.forecast import Forecast
+from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import Measured, weights_bytes
+from safelaunch.policy.plan import Measured, Plan, make_plan, ways_out
+from safelaunch.policy.remedies import describe
+from safelaunch.sizes import GIB
+
+
+def _bounds(size: Span) -> dict[str, int]:
+    return {
+        "peak_bytes": round(size.likely),
+        "low_bytes": round(size.low),
+        "high_bytes": round(size.high),
+    }
+
+
+def _forecast_document(forecast: Forecast, budget: Budget) -> dict[str, object]:
+    bounds = _bounds(forecast.peak)
+    return {
+        "verdict": forecast.verdict(budget.bytes),
+        **(bounds if forecast.counted else dict.fromkeys(bounds)),
+        "peak_phase": forecast.peak_phase,
+        "first_phase_over_budget": forecast.first_over(budget.bytes),
+        "phases": {
+            name: {
+                **_bounds(phase.size),
+                "basis": phase.basis,
+                "counts_towards_peak": phase.counts,
+                "terms": [{"name": term.name, **_bounds(term.size)} for term in phase.terms],
+            }
+            for name, phase in forecast.phases.items()
+        },
+    }
+
+
+def plan_document(plan: Plan) -> dict[str, object]:
+    job, model = plan.job, plan.job.model
+    exceeds = plan.adjusted.verdict(plan.budget.bytes) == "exceeds"
+    return {
+        "schema": 1,
+        "budget": {"bytes": plan.budget.bytes, "source": plan.budget.source},
+        "model": {
+            "parameters": model and model.parameters,
+            "source": model.source if model else "unknown",
+            "name": (model and model.name) or None,
+            "trainable_parameters": model and trainable_parameters(job, model),
+            "dtype": model and load_dtype(job, model),
+        },
+        "job": {
+            "script": job.script,
+            "local_ranks": job.local_ranks,
+            "nodes": job.nodes,
+            "strategy": job.strategy,
+            "optimizer_offload": job.engine.optimizer_offload,
+            "parameter_offload": job.engine.parameter_offload,
+            "device": "cpu" if job.training.on_cpu else "gpu",
+        },
+        "as_launched": _forecast_document(plan.as_launched, plan.budget),
+        "adjusted": _forecast_document(plan.adjusted, plan.budget),
+        "changes": describe(plan.adjustments),
+        "refused": plan.refuses,
+        "request_bytes": plan.request_gib and plan.request_gib * GIB,
+        "would_fit": ways_out(plan) if exceeds else [],
+        "not_found": list(job.guesses),
+        "warnings": [*job.notes, *space_warnings(job)],
+    }
 
 
 def show_plan(
     job: Job, budget: Budget, measured: Sequence[Measured], *, share_weights: str, as_json: bool
 ) -> int:
-    print(f"weights: {weights_bytes(job)} bytes of {budget.bytes}")
-    return 0
+    plan = make_plan(job, budget, measured, share_weights=share_weights)
+    if as_json:
+        print(json.dumps(plan_document(plan), indent=2))
+    else:
+        encoding = sys.stdout.encoding or "ascii"
+        text = "\n".join(plan_lines(plan, unicode=encoding.lower().startswith("utf")))
+        print(text.encode(encoding, "backslashreplace").decode(encoding))
+    return EXIT_REFUSED if plan.refuses else 0

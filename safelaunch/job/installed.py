@@ -1,4 +1,4 @@
-"""What is installed here, found without importing it: libraries, GPUs and the Hub's folder."""
+"""What is installed here, found without importing it: libraries, GPUs, folders, space."""
 
 import os
 import re
@@ -42,3 +42,12 @@ def expand_home(text: str, environ: Mapping[str, str]) -> str:
 def huggingface_home(environ: Mapping[str, str]) -> Path:
     default = environ.get("XDG_CACHE_HOME", "~/.cache") + "/huggingface"
     return Path(expand_home(environ.get("HF_HOME", default), environ))
+
+
+def free_bytes(path: Path) -> int | None:
+    """On the file system that holds `path`, or will once it is made."""
+    for folder in (path, *path.parents):
+        with suppress(OSError, ValueError):
+            space = os.statvfs(folder)
+            return space.f_bavail * space.f_frsize if space.f_blocks else None
+    return None

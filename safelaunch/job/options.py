@@ -68,6 +68,9 @@ class Options:
         self._layers.append((dict(_flattened(values)), origin))
         return self
 
+    def add_weakest(self, values: Mapping[Any, Any], origin: str) -> None:
+        self._layers.insert(0, (dict(_flattened(values)), origin))
+
     def _find(self, keys: tuple[str, ...]) -> _Found | None:
         for values, origin in reversed(self._layers):
             for key in keys:

@@ -20,14 +20,16 @@ class TensorGroup:
 class Model:
     parameters: int
     source: str  # where the count comes from, as in "the safetensors headers in models/llama"
-    exact: bool = True  # False: worked out from a config file or from file sizes
+    exact: bool = True  # False: worked out from a config file, or a round figure
     name: str = ""
     stored_dtype: str | None = None
     stored_bits: int | None = None  # of weights that were quantised before they were saved
+    pickled: bool = False
     mappable: bool = True  # can be mapped from its files, without a copy
     largest_file_bytes: int | None = None
     tensors: tuple[TensorGroup, ...] = ()
     hidden_size: int | None = None
+    is_pipeline: bool = False  # several models, of which a script loads and trains only some
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Engine:
     source: str = ""  # the file or flags that configure it
     zero_stage: int = 0
     fsdp_version: int = 1
+    precision: str | None = None  # where the DeepSpeed file states it
     optimizer_offload: str | None = None  # cpu or nvme
     parameter_offload: str | None = None
     pins_optimizer: bool | None = None  # None: the installed version's default
@@ -80,13 +83,16 @@ class Training:
     trainable_parameters: int | None = None  # as counted inside the running script
     may_freeze: bool = False  # the script may train fewer parameters than we can see
     optimizer_moments: float | None = None  # values kept for each parameter; None: not stated
+    uses_trainer: bool = False  # transformers' Trainer, whose way of saving we know
     saves: bool = True
     saves_optimizer: bool = True
     kept_checkpoints: int | None = None
     resumes: bool = False
     batch_size: int = 8
+    accumulates: bool | None = None  # gradients, over several batches; None: it may
     sequence_length: int | None = None
     loader_workers: int = 0  # per rank
+    may_have_workers: bool = False  # that we cannot see
     prefetch: int = 2
     data_processes: int = 0  # that prepare the data set
     data_file_bytes: int = 0
@@ -105,7 +111,11 @@ class Job:
     engine: Engine = Engine()
     training: Training = Training()
     ranks_known: bool = True
+    in_doubt: bool = False  # the script may train another model, or with another engine
+    devices_here: int = 0  # GPUs on this machine, which may be a login node
     has_launcher: bool = True  # a launcher process, with torch imported, stays beside the ranks
+    shm_free_bytes: int | None = None
+    disk_free_bytes: int | None = None  # where the checkpoints go
     versions: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # by library
     readable: bool = True  # False: a file that decides the estimate could not be read
 

@@ -1,20 +1,156 @@
 """Whether a job fits its budget, as launched and with the remedies that it needs."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from safelaunch.policy.budget import Budget
+from safelaunch.policy.estimate import advice, weights
+from safelaunch.policy.estimate.amounts import Amounts
+from safelaunch.policy.estimate.forecast import Forecast, Measured, forecast
 from safelaunch.policy.job import Job
+from safelaunch.policy.loading import Demand, wants_sharing
+from safelaunch.policy.remedies import CONCURRENT_LOADS, LOADER_WORKERS, PREFETCH, SHARE_WEIGHTS
+from safelaunch.protocol import Phase
+from safelaunch.sizes import GIB, format_size
+
+__all__ = [
+    "PHASE_CLAUSES",
+    "Measured",
+    "Plan",
+    "format_count",
+    "make_plan",
+    "refusal_lines",
+    "ways_out",
+]
+
+PHASE_CLAUSES = {
+    Phase.DATA: "while preparing data",
+    Phase.LOAD: "while loading",
+    Phase.SETUP: "while setting up",
+    Phase.RESUME: "while resuming",
+    Phase.TRAIN: "while training",
+    Phase.EVALUATE: "while evaluating",
+    Phase.SAVE: "while saving",
+    Phase.FINAL: "at the final save",
+}
+# A remedy that cannot make a phase fit is still worth applying if it saves this much of the budget.
+_WORTHWHILE_SHARE = 0.01
+# A job that was killed at its limit measured that limit, give or take what else ran beside it.
+_MEASURING_SLACK = 1.05
 
 
 @dataclass(frozen=True)
-class Measured:
-    """A peak that an earlier attempt or run of this job reached in one phase."""
+class Plan:
+    job: Job
+    budget: Budget
+    as_launched: Forecast
+    adjusted: Forecast
+    adjustments: dict[str, int]
+    refuses: bool
+    share_weights: str
 
-    phase: str
-    peak_bytes: int
-    cut_off: bool  # by a kill, so the phase needs at least this much
-    adjustments: Mapping[str, int]
+    @property
+    def request_gib(self) -> int | None:
+        """Enough for the high bound of every phase, and for resuming after a failure."""
+        phases = self.adjusted.phases.items()
+        highs = [phase.size.high for name, phase in phases if phase.counts or name == Phase.RESUME]
+        return math.ceil(max(highs) / GIB) if highs else None
 
 
-def weights_bytes(job: Job) -> int | None:
-    return job.model and job.model.parameters * 2 * job.local_ranks
+def _choices(job: Job, budget: Budget, share_weights: str) -> dict[str, list[int]]:
+    """For each remedy that could apply, its values from the gentlest to the strongest."""
+    choices: dict[str, list[int]] = {}
+    if job.model:
+        amounts = Amounts(job, job.model, {})
+        demand = Demand(int(amounts.weights_size.high), job.local_ranks, budget.bytes)
+        if weights.can_share(amounts) and wants_sharing(share_weights, True, demand):
+            choices[SHARE_WEIGHTS] = [1]
+    ranks, workers = job.local_ranks, job.training.loader_workers
+    choices[CONCURRENT_LOADS] = [ranks >> halvings for halvings in range(1, ranks.bit_length())]
+    if workers or job.training.may_have_workers:
+        choices[PREFETCH] = [1]
+        choices[LOADER_WORKERS] = [workers >> n for n in range(1, workers.bit_length())] + [0]
+    return {name: values for name, values in choices.items() if values}
+
+
+def _is_enough(trial: Forecast, best: Forecast, budget_bytes: int, bound: str) -> bool:
+    """Whether each phase fits, or else is about as small as the remedies can make it."""
+    for name, size in trial.counted.items():
+        least = getattr(best.counted[name], bound)
+        allowed = least + budget_bytes * _WORTHWHILE_SHARE if least > budget_bytes else budget_bytes
+        if getattr(size, bound) > allowed:
+            return False
+    return True
+
+
+def make_plan(
+    job: Job, budget: Budget, measured: Sequence[Measured] = (), *, share_weights: str = "auto"
+) -> Plan:
+    choices = _choices(job, budget, share_weights)
+    adjustments = {name: values[-1] for name, values in choices.items()}
+    strongest = forecast(job, adjustments, measured)
+    # Give up the costliest remedies first.
+    for name, values in reversed(choices.items()):
+        if name == SHARE_WEIGHTS and share_weights == "on":
+            continue
+        # Fewer workers can change the random draws, so only to escape certain death.
+        bound = "low" if name == LOADER_WORKERS else "likely"
+        best = forecast(job, adjustments, measured)
+        others = {key: value for key, value in adjustments.items() if key != name}
+        trials = (others, *({**others, name: value} for value in values))
+        adjustments = next(
+            trial
+            for trial in trials
+            if _is_enough(forecast(job, trial, measured), best, budget.bytes, bound)
+        )
+    cannot_fit = any(
+        phase.size.low > budget.bytes * (1 if phase.basis == "estimated" else _MEASURING_SLACK)
+        for phase in strongest.phases.values()
+        if phase.counts
+    )
+    return Plan(
+        job=job,
+        budget=budget,
+        as_launched=forecast(job, {}, measured),
+        adjusted=forecast(job, adjustments, measured),
+        adjustments={name: adjustments[name] for name in choices if name in adjustments},
+        refuses=cannot_fit and job.model is not None and job.readable and job.ranks_known,
+        share_weights=share_weights,
+    )
+
+
+def ways_out(plan: Plan) -> list[str]:
+    """Changes that are the user's to make, each of which would make the job fit."""
+
+    def fits(job: Job) -> bool:
+        choices = _choices(job, plan.budget, plan.share_weights)
+        safe = {name: values[-1] for name, values in choices.items() if name != LOADER_WORKERS}
+        return forecast(job, safe).peak.likely <= plan.budget.bytes
+
+    # Where only a measurement says that it does not fit, the estimate cannot say what would.
+    others = [] if fits(plan.job) else advice.ways_out(plan.job, fits)
+    return [f"ask for {plan.request_gib} GiB", *others]
+
+
+def format_count(count: float) -> str:
+    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= size * 0.9995:
+            return f"{count / size:.3g}{unit}"
+    return f"{count:.0f}"
+
+
+def refusal_lines(plan: Plan) -> list[str]:
+    job, counted = plan.job, plan.adjusted.counted
+    name = max(counted, key=lambda name: counted[name].low)
+    term = max(plan.adjusted.phases[name].terms, key=lambda term: term.size.low)
+    parameters = format_count(job.model.parameters if job.model else 0)
+    engine = f" under {job.engine.source}" if job.engine.source else ""
+    return [
+        f"not launching: this job needs at least {format_size(counted[name].low)} of host RAM"
+        f" {PHASE_CLAUSES[name]}, and {format_size(plan.budget.bytes)} is available",
+        f"  the limit is {plan.budget.source}",
+        f"  {format_size(term.size.low)} is {term.name}, for {parameters} parameters{engine}",
+        f"  any one of these fits: {', '.join(ways_out(plan))}",
+        "  --force launches anyway",
+    ]

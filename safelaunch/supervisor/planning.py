@@ -1,12 +1,44 @@
-"""The check before launch."""
+"""The check before launch, and the plan that is made again when the script shows its model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Protocol
 
+from safelaunch.errors import RefusedError
+from safelaunch.job.reported import as_reported
 from safelaunch.policy.budget import Budget
+from safelaunch.policy.estimate.advice import space_warnings
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import Measured, weights_bytes
+from safelaunch.policy.plan import (
+    PHASE_CLAUSES,
+    Measured,
+    Plan,
+    format_count,
+    make_plan,
+    refusal_lines,
+    ways_out,
+)
+from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH
 from safelaunch.protocol import Message
+from safelaunch.protocol.facts import AboutToTrain, LatePlan
+from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import format_size
+
+_STILL_POSSIBLE_AFTER_LOADING = (PREFETCH, LOADER_WORKERS)
+
+
+class Rank(Protocol):
+    @property
+    def info(self) -> RankInfo | None: ...
+
+    def answer(self, message: Message) -> None: ...
+
+
+def _need(plan: Plan) -> str:
+    if not (phase := plan.adjusted.peak_phase):
+        return "its need is not yet known"
+    size = format_size(plan.adjusted.peak.likely)
+    return f"needs about {size} at its peak, {PHASE_CLAUSES[phase]}"
 
 
 class Planner:
@@ -20,14 +52,68 @@ class Planner:
         force: bool,
         say: Callable[[str], None],
     ) -> None:
-        size = weights_bytes(job)
-        self.summary = (
-            f"needs {format_size(size)} for weights" if size else "its need is not yet known"
-        )
+        self._job, self._budget, self._measured = job, budget, measured
+        self._share_weights, self._force, self._say = share_weights, force, say
+        self._configured = self._plan = self._make_plan(job)
+        if not job.devices_here and not job.training.on_cpu:
+            # It will train on the CPU, unless it has devices of a kind that we do not know.
+            # That is reason enough for remedies and a warning, but not for a refusal.
+            self._plan = self._make_plan(replace(job, training=replace(job.training, on_cpu=True)))
+        self._has_warned = self._has_reported = False
+        self._late_plans: dict[str, LatePlan] = {}
+        self.summary = _need(self._plan)
         self.late_adjustments: dict[str, int] = {}
 
-    def check(self) -> dict[str, int]:
-        return {}
+    def _make_plan(self, job: Job) -> Plan:
+        return make_plan(job, self._budget, self._measured, share_weights=self._share_weights)
 
-    def handle(self, rank: object, message: Message) -> bool:
-        return False
+    def check(self) -> dict[str, int]:
+        """The adjustments that the job needs. Raises RefusedError if it cannot fit even so."""
+        if self._configured.refuses and self._plan.refuses and not self._force:
+            raise RefusedError("\n".join(refusal_lines(self._plan)))
+        self._warn_if_over(self._plan)
+        for warning in space_warnings(self._plan.job):
+            self._say(warning)
+        return dict(self._plan.adjustments)
+
+    def _warn_if_over(self, plan: Plan) -> None:
+        phase = plan.adjusted.first_over(self._budget.bytes)
+        if phase is None or self._has_warned:
+            return
+        self._has_warned = True
+        size = plan.adjusted.counted[phase]
+        self._say(
+            f"this job may run out of host RAM {PHASE_CLAUSES[phase]}: we estimate"
+            f" {format_size(size.likely)} (at least {format_size(size.low)}), and"
+            f" {format_size(self._budget.bytes)} is available"
+        )
+        self._say(f"  any one of these fits: {', '.join(ways_out(plan))}")
+
+    def handle(self, rank: Rank, message: Message) -> bool:
+        if not isinstance(message, AboutToTrain):
+            return False
+        # The ranks of a job report the same, and get the same answer.
+        if (key := repr(message)) not in self._late_plans:
+            try:
+                self._plan_again(message, rank.info)
+            except Exception as error:  # the rank is waiting, and the job needs no plan to run
+                self._say(f"going on without a plan: {type(error).__name__}: {error}")
+            self._late_plans[key] = LatePlan(dict(self.late_adjustments))
+        rank.answer(self._late_plans[key])
+        return True
+
+    def _plan_again(self, facts: AboutToTrain, rank: RankInfo | None) -> None:
+        plan = self._make_plan(as_reported(self._job, facts, rank))
+        if (model := plan.job.model) is None:
+            return
+        if self._plan.adjusted.peak_phase is None and not self._has_reported:
+            self._has_reported = True
+            self._say(
+                f"{model.name} has {format_count(model.parameters)} parameters: it {_need(plan)}"
+            )
+            for warning in set(space_warnings(plan.job)) - set(space_warnings(self._plan.job)):
+                self._say(warning)
+        for name in _STILL_POSSIBLE_AFTER_LOADING:
+            if name in plan.adjustments:
+                self.late_adjustments[name] = plan.adjustments[name]
+        self._warn_if_over(plan)

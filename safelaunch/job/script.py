@@ -1,0 +1,208 @@
+"""What a training script says about its model and settings, read from its syntax tree."""
+
+import ast
+import os
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from safelaunch.errors import UsageError
+from safelaunch.job.documents import read_bytes
+from safelaunch.job.literals import Literals, called_name
+from safelaunch.job.options import UNKNOWN, Options, normal_key
+from safelaunch.sizes import KIB
+
+MAX_SCRIPT_BYTES = 256 * KIB
+_NOT_A_MODEL = re.compile(r"Tokenizer|Config|Processor|Extractor|Scheduler|^Peft(Mixed)?Model")
+_TRAINING_ARGUMENTS = re.compile(r"TrainingArguments$|^(SFT|DPO|GRPO|KTO|ORPO|PPO|Reward)Config$")
+# Once one of these has run, `from_pretrained` knows that the model is to be sharded.
+_PREPARES_SHARDING = re.compile(
+    rf"{_TRAINING_ARGUMENTS.pattern}|^(parse_args_(into|and)_\w+|HfDeepSpeedConfig|Init)$"
+)
+_FREEZING = re.compile(rb"(?i)(?<![a-z])(lora|peft|freeze|frozen|adapter)|requires_grad")
+_TRAINING = re.compile(rb"Trainer|backward|[oO]ptim|\.fit\(|\.train\(|deepspeed")
+_LOAD_KEYWORDS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit")
+_PLACE_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only")
+_PLUGIN_KEYWORDS = {"hf_ds_config": "deepspeed_config_file", "cpu_offload": "fsdp_offload_params"}
+
+
+@dataclass
+class Script:
+    """Both mappings go by the names of the flags that would say the same."""
+
+    defaults: dict[str, object] = field(default_factory=dict)  # of its own flags
+    settings: dict[str, object] = field(default_factory=dict)  # written in its calls
+    was_read: bool = False
+    loads: int = 0  # calls of `from_pretrained` for the model, before training
+    model_in_doubt: bool = False  # it names several, or loads on a condition that we cannot decide
+    may_freeze: bool = True
+    first_call: str | None = None  # "load", "arguments" or "accelerator", where the order is plain
+    uses_trainer: bool = False
+    makes_optimizer: bool = True
+    merges: bool = False
+    makes_reference: bool = False
+
+
+@dataclass(frozen=True)
+class _Call:
+    node: ast.Call
+    function: ast.AST
+    certain: bool  # under no condition that we cannot decide
+
+
+def _calls(node: ast.AST, function: ast.AST, certain: bool, literals: Literals) -> Iterator[_Call]:
+    """In the order of the text, less the branches that are sure not to run."""
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.If | ast.IfExp):
+        if (truth := literals.truth(node.test)) is None:
+            certain = False
+        else:
+            branch = node.body if truth else node.orelse
+            children = list(branch) if isinstance(branch, list) else [branch]
+    certain &= not isinstance(node, ast.ExceptHandler | ast.match_case)
+    for child in children:
+        inside = node if isinstance(node, ast.FunctionDef) else function
+        yield from _calls(child, inside, certain, literals)
+    if isinstance(node, ast.Call):
+        yield _Call(node, function, certain)
+
+
+def _defaults(nodes: list[ast.AST], literals: Literals) -> Iterator[tuple[str, object]]:
+    for node in nodes:
+        if isinstance(node, ast.Call) and called_name(node) == "add_argument":
+            keywords = literals.keywords(node)
+            unset = {"store_true": False, None: None}.get(
+                str(keywords.get("action") or "") or None, UNKNOWN
+            )
+            for flag in map(literals.value, node.args):
+                if isinstance(flag, str) and flag.startswith("--"):
+                    yield normal_key(flag[2:]), keywords.get("default", unset)
+        for item in node.body if isinstance(node, ast.ClassDef) else ():
+            match item:
+                case ast.AnnAssign(ast.Name(name), _, ast.Call(ast.Name("field")) as call):
+                    yield name, literals.keywords(call).get("default", UNKNOWN)
+                case ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    yield name, literals.value(value)
+
+
+def _loaded_model(call: ast.Call, literals: Literals) -> dict[str, object] | None:
+    if called_name(call) != "from_pretrained" or not isinstance(call.func, ast.Attribute):
+        return None
+    if _NOT_A_MODEL.search(getattr(call.func.value, "attr", getattr(call.func.value, "id", ""))):
+        return None
+    keywords = literals.keywords(call)
+    name = keywords.get("pretrained_model_name_or_path", keywords.get("model_name", UNKNOWN))
+    hidden = UNKNOWN if "**" in keywords else None
+    settings = {key: keywords.get(key, hidden) for key in _LOAD_KEYWORDS + _PLACE_KEYWORDS}
+    settings["model_name_or_path"] = literals.value(call.args[0]) if call.args else name
+    settings["dtype"] = keywords.get("dtype", keywords.get("torch_dtype", hidden)) or "default"
+    return settings
+
+
+def _settings(call: ast.Call, literals: Literals) -> dict[str, object]:
+    name = called_name(call)
+    keywords = literals.keywords(call)
+    if _TRAINING_ARGUMENTS.search(name):
+        return {"output_dir": literals.value(call.args[0]), **keywords} if call.args else keywords
+    if name == "LoraConfig":
+        return {"use_peft": True} | {f"lora_{key}": value for key, value in keywords.items()}
+    if name.endswith("Trainer") and isinstance(keywords.get("model"), str):
+        return {"model_name_or_path": keywords["model"]}
+    if name == "train" and (call.args or "resume_from_checkpoint" in keywords):
+        return {"resume_from_checkpoint": literals.value(call.args[0])} if call.args else keywords
+    if name == "Accelerator":
+        return {"use_cpu": keywords.get("cpu"), "mixed_precision": keywords.get("mixed_precision")}
+    if name == "DeepSpeedPlugin":
+        renamed = {_PLUGIN_KEYWORDS.get(key, key): value for key, value in keywords.items()}
+        return {"engine": "deepspeed", **renamed}
+    if name == "FullyShardedDataParallelPlugin":
+        renamed = {
+            _PLUGIN_KEYWORDS.get(key, f"fsdp_{key}"): value for key, value in keywords.items()
+        }
+        return {"engine": "fsdp", "fsdp_version": keywords.get("fsdp_version"), **renamed}
+    if name == "initialize":
+        return {"deepspeed": keywords.get("config", keywords.get("config_params"))}
+    if name == "DataLoader" and keywords.get("num_workers"):
+        return {f"dataloader_{key}": value for key, value in keywords.items()}
+    return {"preprocessing_num_workers": keywords.get("num_proc")} if name == "map" else {}
+
+
+def _first_call(calls: list[_Call], load: _Call) -> str | None:
+    """Text order is run order only within one function."""
+    for call in calls:
+        name = called_name(call.node)
+        if call.function is load.function and (
+            _PREPARES_SHARDING.search(name) or name == "Accelerator"
+        ):
+            if calls.index(load) < calls.index(call):
+                return "load"
+            return "accelerator" if name == "Accelerator" else "arguments"
+    return None
+
+
+def _local_imports_may_freeze(nodes: list[ast.AST], folder: Path) -> bool:
+    modules = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
+    for module in set(modules):
+        if os.path.isdir(folder / module.partition(".")[0]):
+            return True  # a whole package of the user's, which we do not read
+        with suppress(UsageError):
+            if _FREEZING.search(read_bytes(folder / f"{module}.py", MAX_SCRIPT_BYTES)):
+                return True
+    return False
+
+
+def _describe(tree: ast.AST, nodes: list[ast.AST], literals: Literals) -> Script:
+    literals.defaults = dict(_defaults(nodes, literals))
+    script = Script(literals.defaults, was_read=True)
+    calls = list(_calls(tree, tree, True, literals))
+    names = [called_name(call.node) for call in calls]
+    script.uses_trainer = any(name.endswith("Trainer") for name in names)
+    script.merges = "merge_and_unload" in names
+    script.makes_reference = not {"DPOTrainer", "KTOTrainer"}.isdisjoint(names)
+    loads = [(call, model) for call in calls if (model := _loaded_model(call.node, literals))]
+    for call in calls:
+        for key, value in _settings(call.node, literals).items():
+            if value is not None:
+                agrees = script.settings.get(key, value) == value
+                script.settings[key] = value if call.certain and agrees else UNKNOWN
+    if trains := [call for call, name in zip(calls, names, strict=True) if name == "train"]:
+        last = trains[-1]  # a load after it, as for a merge, is not the one that is trained
+        later = calls[calls.index(last) :]
+        loads = [
+            x for x in loads if x[0].function is not last.function or x[0] not in later
+        ] or loads
+    if loads:
+        first, model = loads[0]
+        same = [x for x in loads if x[1]["model_name_or_path"] == model["model_name_or_path"]]
+        for key, value in model.items():
+            agrees = all(other[key] == value for call, other in same if not call.certain)
+            if value is not None:
+                script.settings[key] = value if agrees else UNKNOWN
+        script.loads = max(
+            sum(call.certain and call.function is first.function for call, _ in same), 1
+        )
+        script.model_in_doubt = len(same) < len(loads)
+        script.first_call = _first_call(calls, first)
+    return script
+
+
+def read_script(path: Path, options: Options, environ: Mapping[str, str]) -> Script:
+    """`options` are the script's arguments. A script that we cannot read tells us nothing."""
+    try:
+        source = read_bytes(path, MAX_SCRIPT_BYTES)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            tree = ast.parse(source)
+        nodes = list(ast.walk(tree))
+        script = _describe(tree, nodes, Literals(nodes, options, environ))
+    except (UsageError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return Script()
+    script.makes_optimizer = b"optim" in source.lower()
+    only_infers = bool(script.loads) and not _TRAINING.search(source)
+    script.may_freeze = bool(_FREEZING.search(source)) or only_infers
+    script.may_freeze |= _local_imports_may_freeze(nodes, path.parent)
+    return script

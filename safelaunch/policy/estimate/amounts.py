@@ -1,0 +1,117 @@
+"""The counts and widths that every engine's terms are made from."""
+
+import math
+
+from safelaunch.policy.estimate import shapes
+from safelaunch.policy.estimate.terms import ALWAYS, PROBABLY, Span, exactly
+from safelaunch.policy.job import BYTES_PER_PARAMETER, Job, Lora, Model
+from safelaunch.policy.remedies import Adjustments
+from safelaunch.sizes import MIB
+
+FLOAT32_BYTES = 4
+HALF_BYTES = 2
+ADAM_MOMENTS = 2
+# A size worked out from a config misses unusual layers, and "7B" models have 6.7B to 7.6B.
+_INEXACT = Span(0.85, 1, 1.15)
+# glibc's highest mmap threshold: smaller blocks come from its heap, which seldom shrinks.
+_LARGEST_HEAP_BLOCK_BYTES = 32 * MIB
+# bitsandbytes keeps a float32 scale for every 64 weights; GPTQ and AWQ keep about as much.
+_SCALE_BYTES_PER_WEIGHT = 4 / 64
+
+
+def pinned_bytes(block_bytes: float) -> float:
+    """torch rounds each pinned block up to a power of two."""
+    return float(2 ** math.ceil(math.log2(block_bytes))) if block_bytes >= 1 else 0.0
+
+
+def pinned(block_bytes: Span) -> Span:
+    return Span(block_bytes.low, pinned_bytes(block_bytes.likely), pinned_bytes(block_bytes.high))
+
+
+def load_dtype(job: Job, model: Model) -> str:
+    dtype = job.loading.dtype or ("float32" if job.older_than("transformers", 5) else "auto")
+    if dtype == "auto":
+        return model.stored_dtype or "bfloat16"
+    return dtype
+
+
+def trainable_parameters(job: Job, model: Model) -> int:
+    if job.training.trainable_parameters is not None:
+        return job.training.trainable_parameters
+    if lora := job.training.lora:
+        return shapes.adapter_parameters(model, lora) + shapes.saved_module_parameters(model, lora)
+    if job.loading.quantised_bits or model.stored_bits:  # only an adapter can be trained on these
+        return shapes.adapter_parameters(model, Lora())
+    return model.parameters
+
+
+class Amounts:
+    """Counts are of parameters, widths are bytes for each, and sizes are bytes of one copy."""
+
+    def __init__(self, job: Job, model: Model, adjustments: Adjustments) -> None:
+        self.job, self.model, self.adjustments = job, model, adjustments
+        self.engine, self.training = job.engine, job.training
+        self.ranks = job.local_ranks
+        self.node_share = 1 / job.nodes  # of whatever is sharded over all ranks
+        self.tensors = shapes.tensors_of(model)
+        self.largest_tensor = max(group.parameters // group.count for group in self.tensors)
+
+        certainty = ALWAYS if model.exact else _INEXACT
+        if job.in_doubt or model.is_pipeline:
+            certainty *= PROBABLY
+        trainable = trainable_parameters(job, model)
+        self.trains_all = trainable >= model.parameters
+        self.parameters = certainty * model.parameters
+        self.trainable = certainty * trainable * (PROBABLY if job.training.may_freeze else ALWAYS)
+        self.frozen = self.parameters * (not self.trains_all)
+        if job.training.trainable_parameters is not None:  # the count includes any adapter
+            self.frozen = exactly(max(model.parameters - trainable, 0))
+
+        self.dtype = load_dtype(job, model)
+        self.width = exactly(BYTES_PER_PARAMETER[self.dtype])
+        if not job.loading.dtype_known or not (model.stored_dtype or job.loading.dtype != "auto"):
+            self.width = Span(
+                min(HALF_BYTES, self.width.likely),
+                self.width.likely,
+                max(FLOAT32_BYTES, self.width.likely),
+            )
+        self.bits = job.loading.quantised_bits or model.stored_bits
+        self.weights_size = self.parameters * self._packed_width(self.width)
+        if job.loading.to_device is None and not self.trains_all:  # it may be quantised, unseen
+            self.weights_size *= Span(0.25, 1, 1)
+        self.frozen_size = self.weights_size * (self.frozen.likely / model.parameters)
+        self.trainable_size = self.trainable * self.width
+        if job.training.lora and job.training.trainable_parameters is None:
+            # PEFT keeps adapters in float32.
+            adapter = shapes.adapter_parameters(model, job.training.lora)
+            self.trainable_size += PROBABLY * adapter * max(FLOAT32_BYTES - self.width.likely, 0)
+
+        stated = job.training.optimizer_moments
+        self.moments = Span(0, ADAM_MOMENTS, ADAM_MOMENTS) if stated is None else exactly(stated)
+
+    def _packed_width(self, width: Span) -> Span:
+        if not self.bits:
+            return width
+        embedded = sum(group.parameters for group in self.tensors if shapes.is_embedding(group))
+        share = min(embedded / self.model.parameters, 1)  # these stay as they are
+        return width * share + (self.bits / 8 + _SCALE_BYTES_PER_WEIGHT) * (1 - share)
+
+    def frozen_size_at(self, width: Span) -> Span:
+        return self.frozen_size if self.bits else self.frozen * width
+
+    def heap_size(self, width: float) -> float:
+        """Of one copy of the weights, the part in blocks that glibc keeps when they are freed."""
+        return width * sum(
+            group.parameters
+            for group in self.tensors
+            if group.parameters / group.count * width <= _LARGEST_HEAP_BLOCK_BYTES
+        )
+
+    def pinning_by_tensor(self, width: float) -> Span:
+        """What rounding multiplies the size by, when each rank pins its part of each tensor."""
+        parts = [
+            (g.parameters * width / g.count / self.job.world_size, g.count) for g in self.tensors
+        ]
+        rounded = sum(pinned_bytes(size) * count for size, count in parts)
+        factor = max(rounded / max(sum(size * count for size, count in parts), 1), 1)
+        return Span(1, factor, factor if self.model.tensors else 2)
