@@ -34,6 +34,7 @@ class Region:
 # Ours hold one tensor each, so the address of a tensor's storage finds them.
 shared_regions: dict[int, Region] = {}
 _checkpoint_regions: "weakref.WeakKeyDictionary[Any, Region]" = weakref.WeakKeyDictionary()
+_is_sharing = False
 
 
 def derive_name(*parts: object) -> str:
@@ -86,12 +87,18 @@ def map_checkpoint(from_file: Callable[..., Any], filename: Any, *args: Any, **k
     return storage
 
 
+def begin_sharing() -> None:
+    """Checkpoints are noted before the supervisor decides, but count only once it says to share."""
+    global _is_sharing
+    _is_sharing = True
+
+
 def has_regions() -> bool:
-    return bool(shared_regions or _checkpoint_regions)
+    return _is_sharing and bool(shared_regions or _checkpoint_regions)
 
 
 def region_of(tensor: Any) -> Region | None:
-    if not is_dense_on_host(tensor):
+    if not has_regions() or not is_dense_on_host(tensor):
         return None
     if region := shared_regions.get(tensor.untyped_storage().data_ptr()):
         return region

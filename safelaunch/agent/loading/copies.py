@@ -107,10 +107,11 @@ class SharedCopies(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     ) -> Any:
         kwargs = kwargs or {}
         result = None
-        with stepping_aside("sharing some of the weights"):
-            if function in _COPIERS:
+        if function in _COPIERS:
+            with stepping_aside("sharing some of the weights"):
                 result = self._copy(function, args[0], args[1:], kwargs)
-            elif function is _Tensor.copy_ and len(args) > 1:
+        elif function is _Tensor.copy_ and len(args) > 1:
+            with stepping_aside("sharing some of the weights"):
                 result = self._copy_into(args[0], args[1])
         return function(*args, **kwargs) if result is None else result
 

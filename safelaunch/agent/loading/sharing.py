@@ -23,6 +23,7 @@ def sharing_the_load(model: Any, share: Share, is_mapped: Callable[[], bool]) ->
     store = Store(share.keep_free_bytes_by_folder)
     is_first, _store = _store is None, store
     if is_first:
+        contents.begin_sharing()
         _hook_later_copies()
     # transformers 4 allocates the weights without touching them, and then copies into them.
     blanks = unaliased_weights(model)

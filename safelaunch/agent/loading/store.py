@@ -71,13 +71,14 @@ def _map(path: Path, size_bytes: int) -> Any:
         raise CannotShareError(os.strerror(ctypes.get_errno()))
     region = shared_regions[address] = Region(path.name, address, size_bytes)
     buffer = (ctypes.c_char * size_bytes).from_address(address)
-    weakref.finalize(buffer, _unmap, region).atexit = False  # type: ignore[misc]
+    weakref.finalize(buffer, _unmap, region).atexit = False
     return torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
 
 
 def _converted_chunks(source: Any, dtype: Any) -> Iterator[memoryview]:
     flat = source.detach().as_strided((source.numel(),), (1,))
-    scratch = torch.empty(CHUNK_BYTES // dtype.itemsize, dtype=dtype, device="cpu")
+    # Not from malloc, which would keep dozens of these after they are freed.
+    scratch = torch.frombuffer(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE), dtype=dtype)
     for start in range(0, len(flat), len(scratch)):
         chunk = flat[start : start + len(scratch)]
         if chunk.dtype != dtype:

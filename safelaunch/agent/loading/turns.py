@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from safelaunch.agent.hooks import wrap
@@ -116,14 +117,11 @@ class HeldTurn:
         for storage in _host_storages(_tensors_in(result)):
             if (key := id(storage)) not in self._watches:
                 size_bytes = storage.nbytes()
-                self._watches[key] = (
-                    weakref.ref(storage, lambda _, key=key: self._freed(key)),
-                    size_bytes,
-                )  # type: ignore[misc]
+                self._watches[key] = (weakref.ref(storage, partial(self._freed, key)), size_bytes)
                 self._watched_bytes += size_bytes
                 self._resident_bytes += size_bytes
 
-    def _freed(self, key: int) -> None:
+    def _freed(self, key: int, _: object) -> None:
         if watch := self._watches.pop(key, None):
             self._resident_bytes -= watch[1]
             self._give_up_if_gone()
