@@ -7,11 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from safelaunch.protocol import Message, Notice, Phase, Progress, decode, encode
+from safelaunch.protocol import RANK_VARIABLE, Message, Notice, Phase, Progress, decode, encode
 from safelaunch.protocol.process import Hello, RankInfo, Welcome
-
-# Set by a rank, so that the agent stays out of the programs that the rank starts.
-RANK_PID_VARIABLE = "SAFELAUNCH_RANK_PID"
 
 Answer = TypeVar("Answer", bound=Message)
 
@@ -23,6 +20,14 @@ def _number_from_environment(*names: str) -> int | None:
 
 def _local_rank() -> int | None:
     return _number_from_environment("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+
+
+def started_by_a_rank() -> bool:
+    """A process that loads a model and then starts a launcher was no rank after all."""
+    pid, _, local_rank = os.environ.get(RANK_VARIABLE, "").partition(":")
+    if pid in ("", str(os.getpid())):
+        return False
+    return local_rank != "None" or _local_rank() is None
 
 
 class Link:
@@ -50,7 +55,7 @@ class Link:
             return None
         self._socket = connection
         os.register_at_fork(after_in_child=self.close)
-        welcome = self.ask(Hello(os.getpid(), _local_rank()), Welcome)
+        welcome = self.ask(Hello(os.getpid(), os.getppid(), _local_rank()), Welcome)
         if welcome:
             self.adjustments = welcome.adjustments
         if _local_rank() is not None:
@@ -76,7 +81,7 @@ class Link:
         )
         if self.active and info != self.rank_info:
             self.rank_info = info
-            os.environ[RANK_PID_VARIABLE] = str(os.getpid())
+            os.environ[RANK_VARIABLE] = f"{os.getpid()}:{_local_rank()}"
             self.tell(info)
         return info
 

@@ -93,6 +93,12 @@ REMEDIES = (
 )
 
 
+def merged(first: Adjustments, second: Adjustments) -> dict[str, int]:
+    """Of two values for one remedy, the lower goes further."""
+    both = {**first, **second}
+    return {name: min(value, first.get(name, value)) for name, value in both.items()}
+
+
 def describe(adjustments: Adjustments) -> list[str]:
     return [row.describe(adjustments[row.name]) for row in REMEDIES if row.name in adjustments]
 

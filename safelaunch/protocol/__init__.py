@@ -11,6 +11,8 @@ from typing import ClassVar
 RUNTIME_DIR_VARIABLE = "SAFELAUNCH_RUNTIME_DIR"
 CHECKPOINT_VARIABLE = "SAFELAUNCH_CHECKPOINT"
 ATTEMPT_VARIABLE = "SAFELAUNCH_ATTEMPT"
+# Set by a rank, so that the agent stays out of the programs that the rank starts.
+RANK_VARIABLE = "SAFELAUNCH_RANK_PROCESS"
 SOCKET_NAME = "socket"
 LIFELINE_NAME = "lifeline"
 

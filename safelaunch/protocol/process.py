@@ -10,6 +10,7 @@ class Hello(Message):
     """Request, from every Python process of the job that no rank started. Answer: Welcome."""
 
     pid: int
+    parent_pid: int
     local_rank: int | None
 
 

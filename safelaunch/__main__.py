@@ -1,0 +1,5 @@
+import sys
+
+from safelaunch.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,60 @@
+"""torch's DataLoader: report its workers and prefetch, and apply the remedies that lower them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch.agent.hooks import on_import, stepping_aside, wrap
+from safelaunch.agent.link import link
+from safelaunch.protocol.training import LoaderMade
+
+_TORCH_DEFAULT_PREFETCH = 2
+
+
+def _fewest_workers(arguments: dict[str, Any]) -> int:
+    from torch.utils.data import IterableDataset
+
+    if isinstance(arguments["dataset"], IterableDataset):  # each worker reads its own shards
+        return int(arguments["num_workers"])
+    initializer = arguments.get("worker_init_fn")
+    initializer_module = getattr(getattr(initializer, "func", initializer), "__module__", "")
+    needs_a_worker = (
+        arguments.get("persistent_workers")
+        or arguments.get("timeout")
+        or (initializer and not initializer_module.startswith("transformers."))
+    )
+    return 1 if needs_a_worker else 0
+
+
+def _adjust(arguments: dict[str, Any]) -> None:
+    workers = arguments.get("num_workers") or 0
+    if workers <= 0:
+        return
+    fewest = _fewest_workers(arguments)
+    workers = max(fewest, min(workers, link.adjustments.get("loader_workers", workers)))
+    prefetch = arguments.get("prefetch_factor") or _TORCH_DEFAULT_PREFETCH
+    prefetch = min(prefetch, link.adjustments.get("prefetch", prefetch))
+    if workers:
+        arguments.update(num_workers=workers, prefetch_factor=prefetch)
+        link.tell(LoaderMade(workers, prefetch, fewest))
+    else:
+        arguments.update(num_workers=0, prefetch_factor=None, multiprocessing_context=None)
+
+
+def _make_loader(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    with stepping_aside("the loader remedies"):
+        try:
+            bound = inspect.signature(original).bind(*args, **kwargs)
+        except TypeError:
+            pass  # torch reports it
+        else:
+            _adjust(bound.arguments)
+            args, kwargs = bound.args, bound.kwargs
+    original(*args, **kwargs)
+
+
+def install() -> None:
+    on_import(
+        "torch.utils.data.dataloader",
+        lambda module: wrap(module.DataLoader, "__init__", _make_loader),
+    )

@@ -1,0 +1,29 @@
+"""Where the agent begins, from the .pth file or from sitecustomize."""
+
+import functools
+import importlib
+import os
+
+from safelaunch.agent import life, seeds
+from safelaunch.agent.hooks import stepping_aside
+from safelaunch.agent.link import link, started_by_a_rank
+from safelaunch.protocol import LIFELINE_NAME, RUNTIME_DIR_VARIABLE, SOCKET_NAME
+
+_FEATURES = ("loading", "facts", "loaders", "outputs", "trainer", "loop", "trackers")
+
+
+@functools.cache
+def start() -> None:
+    if started_by_a_rank():
+        return
+    runtime_folder = os.environ[RUNTIME_DIR_VARIABLE]
+    welcome = link.connect(os.path.join(runtime_folder, SOCKET_NAME))
+    if welcome is None:  # another node, or a process that has outlived the job
+        return
+    with stepping_aside("ending the ranks with safelaunch"):
+        life.die_with_supervisor(os.path.join(runtime_folder, LIFELINE_NAME))
+    life.report_endings()
+    seeds.install(welcome.seed)
+    for feature in _FEATURES:
+        with stepping_aside(f"the agent's {feature} hooks"):
+            importlib.import_module(f"safelaunch.agent.{feature}").install()

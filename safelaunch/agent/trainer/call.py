@@ -1,0 +1,194 @@
+"""One `Trainer.train()` call: ask how to start it, then report its steps and saves."""
+
+import inspect
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from safelaunch.agent.hooks import stepping_aside, wrapped_for_now
+from safelaunch.agent.link import link
+from safelaunch.agent.outputs import absolute, report_output_folder
+from safelaunch.agent.trainer import describe, ending
+from safelaunch.agent.trainer.callbacks import CallbackStates
+from safelaunch.agent.trainer.resume import Resume
+from safelaunch.protocol import Phase, Proceed
+from safelaunch.protocol.training import (
+    EndPlan,
+    SaveBegins,
+    SaveEnded,
+    SaveSealed,
+    TrainBegins,
+    TrainEnded,
+    TrainEnding,
+    TrainPlan,
+    Trait,
+)
+
+_RESUME = "resume_from_checkpoint"
+_asked_by_earlier_calls: list[object] = []
+
+
+def _resolve(asked: object, output_folder: str) -> str | None:
+    from transformers.trainer_utils import get_last_checkpoint
+
+    if asked is True:
+        with suppress(OSError):
+            asked = get_last_checkpoint(output_folder)
+    return absolute(asked) if isinstance(asked, str | os.PathLike) else None
+
+
+class TrainCall:
+    def __init__(self, trainer: Any, bound: inspect.BoundArguments) -> None:
+        self._trainer = trainer
+        self._bound = bound
+        self._plan = TrainPlan()
+        self._resume: Resume | None = None
+        self._callbacks: CallbackStates | None = None
+        self._end_plan: EndPlan | None = None
+        self._saves = 0
+        self._saved_step: int | None = None
+        self._in_epoch = False
+
+    def run(self, original: Callable[..., Any]) -> Any:
+        trainer = self._trainer
+        plan = self._plan = self._ask_for_plan()
+        if plan.overrides:
+            self._bound.arguments[_RESUME] = plan.checkpoint
+        link.enter(Phase.RESUME if self._bound.arguments.get(_RESUME) else Phase.SETUP)
+        with ExitStack() as stack:
+            stack.enter_context(wrapped_for_now(trainer, "_save_checkpoint", self._save))
+            stack.enter_context(
+                wrapped_for_now(trainer.callback_handler, "call_event", self._event)
+            )
+            if plan.is_ours:
+                self._resume = Resume(trainer, plan, stack)
+            if plan.end_folder:
+                ending.prepare_to_restore(trainer, plan, stack)
+            output = original(*self._bound.args, **self._bound.kwargs)
+        if plan.end_folder:
+            self._restore_callbacks()
+            return ending.restore_result(trainer, plan, plan.end_folder, output)
+        with stepping_aside("a record of how train() ended"):
+            self._report_end(output)
+        return output
+
+    def _ask_for_plan(self) -> TrainPlan:
+        arguments = self._trainer.args
+        link.claim_rank()
+        link.enter(Phase.SETUP)
+        report_output_folder(arguments.output_dir)
+        description: dict[str, str] = {}
+        traits = [Trait.UNPROBED_DATA]
+        with stepping_aside("comparing this job with its earlier attempts"):
+            description, traits = describe.describe(self._trainer)
+        asked = self._bound.arguments.get(_RESUME)
+        # By identity: a path that the script looked up once, at its start, is stale on a retry.
+        same = (call for call, value in enumerate(_asked_by_earlier_calls) if value is asked)
+        request = TrainBegins(
+            asked_checkpoint=_resolve(asked, arguments.output_dir),
+            asked_as_call=next(same, None) if isinstance(asked, str | os.PathLike) else None,
+            output_folder=absolute(arguments.output_dir),
+            description=description,
+            traits=traits,
+            cannot_resume=describe.why_not_resumable(arguments),
+        )
+        _asked_by_earlier_calls.append(asked)
+        return link.ask(request, TrainPlan) or TrainPlan()
+
+    def _event(self, original: Callable[..., Any], event: str, /, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        if self._resume and self._resume.mutes(event):
+            return trainer.control
+        if event == "on_step_end":
+            link.enter(Phase.TRAIN, trainer.state.global_step)
+        elif event in ("on_epoch_begin", "on_epoch_end"):
+            self._in_epoch = event == "on_epoch_begin"
+        elif event == "on_train_end":
+            self._before_train_end()
+        control = original(event, *args, **kwargs)
+        if event == "on_train_begin":
+            trainer.control = control
+            self._after_train_begin()
+            return trainer.control
+        if event == "on_save":
+            self._seal()
+        return control
+
+    def _after_train_begin(self) -> None:
+        link.enter(Phase.TRAIN, self._trainer.state.global_step)
+        with stepping_aside("saving the callbacks' state"):
+            self._callbacks = CallbackStates(self._trainer)
+        if self._plan.end_folder:
+            ending.restore_state(self._trainer, self._plan.end_folder)
+        if self._resume:
+            self._saved_step = self._trainer.state.global_step
+            self._restore_callbacks()
+            self._resume.after_train_begin(self._bound.arguments.get("ignore_keys_for_eval"))
+
+    def _restore_callbacks(self) -> None:
+        if self._callbacks:
+            self._callbacks.restore(self._plan.callbacks)
+
+    def _callback_states(self) -> tuple[dict[str, Any], bool]:
+        with stepping_aside("saving the callbacks' state"):
+            if self._callbacks:
+                return self._callbacks.capture()
+        return {}, False
+
+    def _save(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        step = trainer.state.global_step
+        self._saves += 1
+        path = absolute(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"))
+        with link.during(Phase.SAVE):
+            link.ask(SaveBegins(str(self._saves), path, step), Proceed)
+            result = original(*args, **kwargs)
+            with stepping_aside("resuming from this save"):
+                self._report_saved()
+        if not getattr(trainer.args, "save_only_model", False):
+            self._saved_step = step
+        return result
+
+    def _report_saved(self) -> None:
+        trainer = self._trainer
+        state = trainer.state
+        is_last = trainer.control.should_training_stop or state.global_step >= state.max_steps
+        callbacks, is_whole = self._callback_states()
+        report = SaveEnded(
+            key=str(self._saves),
+            traits=describe.traits_of_this_step(trainer) + [Trait.CALLBACK_STATE] * (not is_whole),
+            is_last=is_last,
+            epoch_end_pending=self._in_epoch and (is_last or not describe.is_mid_epoch(state)),
+            callbacks=callbacks,
+        )
+        link.ask(report, Proceed)
+
+    def _seal(self) -> None:
+        link.ask(SaveSealed(str(self._saves), callbacks=self._callback_states()[0]), Proceed)
+
+    def _before_train_end(self) -> None:
+        trainer = self._trainer
+        link.enter(Phase.FINAL)
+        if self._plan.end_folder:
+            return
+        with stepping_aside("a checkpoint of the end state"):
+            has_checkpoint = self._saved_step == trainer.state.global_step
+            request = TrainEnding(has_checkpoint, ending.state_bytes(trainer.model))
+            self._end_plan = link.ask(request, EndPlan)
+            if self._end_plan and self._end_plan.checkpoint_folder:
+                ending.save_end_checkpoint(trainer, self._end_plan.checkpoint_folder)
+                self._seal()
+
+    def _report_end(self, output: Any) -> None:
+        if self._end_plan is None:
+            return
+        trainer = self._trainer
+        best = trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint
+        report = TrainEnded(
+            step=trainer.state.global_step,
+            best_checkpoint=absolute(best) if best else None,
+            result=ending.record(trainer, output, self._end_plan.end_folder),
+            callbacks=self._callback_states()[0],
+        )
+        link.ask(report, Proceed)

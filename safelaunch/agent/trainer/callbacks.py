@@ -1,0 +1,88 @@
+"""The attributes of a Trainer's callbacks that training has changed, saved and put back.
+
+The callbacks stay the same objects, since the script may hold references to them.
+"""
+
+import json
+from collections import Counter
+from typing import Any
+
+_MOST_ATTRIBUTE_CHARACTERS = 64 * 1024
+
+
+def _as_json(value: Any) -> str | None:
+    """None for a value that JSON would not give back as it is."""
+    try:
+        text = json.dumps(value)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return text if len(text) <= _MOST_ATTRIBUTE_CHARACTERS and json.loads(text) == value else None
+
+
+class CallbackStates:
+    def __init__(self, trainer: Any) -> None:
+        """Make this just after `on_train_begin`, which a retry runs again."""
+        self._trainer = trainer
+        self._at_start = {
+            key: {name: self._mark(value) for name, value in vars(callback).items()}
+            for key, callback in self._callbacks().items()
+        }
+
+    def _callbacks(self) -> dict[str, Any]:
+        seen: Counter[str] = Counter()
+        callbacks = {}
+        for callback in self._trainer.callback_handler.callbacks:
+            name = type(callback).__name__
+            # The rest of transformers' own are progress bars and trackers.
+            is_stock = type(callback).__module__.startswith("transformers.")
+            if hasattr(callback, "__dict__") and (not is_stock or name == "EarlyStoppingCallback"):
+                seen[name] += 1
+                callbacks[f"{name}/{seen[name]}"] = callback
+        return callbacks
+
+    def _mark(self, value: Any) -> object:
+        """Something that differs once the value has been replaced, grown or written to."""
+        import torch
+
+        if (text := _as_json(value)) is not None:
+            return text
+        if isinstance(value, torch.nn.Module):
+            items = [] if value is self._trainer.model else list(value.parameters())
+        elif isinstance(value, dict | list | tuple | set):
+            items = list(value.values() if isinstance(value, dict) else value)
+        else:
+            items = [value]
+        tensors = (item for item in items if torch.is_tensor(item) and not item.is_inference())
+        return id(value), len(items), sum(tensor._version for tensor in tensors)
+
+    def capture(self) -> tuple[dict[str, Any], bool]:
+        """The changed attributes, and whether that is all of the state."""
+        states, is_whole = {}, True
+        for key, callback in self._callbacks().items():
+            at_start = self._at_start.get(key, {})
+            changed = {
+                name: value
+                for name, value in vars(callback).items()
+                if self._mark(value) != at_start.get(name)
+            }
+            if _as_json(changed) is None:
+                # Half of a state could crash the callback, so take only what it exports itself.
+                export = getattr(callback, "state", None)
+                changed = export().get("attributes", {}) if callable(export) else {}
+                if not changed or _as_json(changed) is None:
+                    changed, is_whole = {}, False
+            if changed:
+                states[key] = changed
+        return states, is_whole
+
+    def restore(self, states: dict[str, Any]) -> None:
+        for key, callback in self._callbacks().items():
+            for name, value in json.loads(json.dumps(states.get(key, {}))).items():
+                current = getattr(callback, name, None)
+                if isinstance(current, list) and isinstance(value, list):
+                    current[:] = value
+                elif isinstance(current, dict) and isinstance(value, dict):
+                    current.clear()
+                    current.update(value)
+                else:
+                    setattr(callback, name, value)

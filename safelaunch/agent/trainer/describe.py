@@ -1,0 +1,158 @@
+"""What a `train()` call is about to do, in terms that can be compared between attempts."""
+
+import dataclasses
+import enum
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from safelaunch.agent.data_probe import DataFacts, probe
+from safelaunch.protocol.training import Trait
+
+# Arguments that cannot change the weights. Any other counts, a subclass's included.
+_HARMLESS = re.compile(
+    r"_.*|.*_(dir|path|url|host|port|timeout|token|key|secret|password|num_proc)"
+    r"|(log|logging|hub|push_to_hub|report|trackio|wandb|mlflow|ddp|include|save|do)(_.*)?"
+    r"|run_name|project|disable_tqdm|debug|local_rank|resume_from_checkpoint|skip_memory_metrics"
+    r"|deepspeed|fsdp_config|use_cache|torch_empty_cache_steps|eval_accumulation_steps"
+    r"|(gradient|activation)_checkpointing.*|activation_offloading|enable_jit_checkpoint"
+    r"|restore_callback_states_from_checkpoint"
+    r"|dataloader_(num_workers|prefetch_factor|pin_memory|multiprocessing_context)"
+)
+_SECRET = re.compile(r"token$|secret|password|api_?key", re.IGNORECASE)
+_MOST_VALUE_CHARACTERS = 60
+_ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")
+_DEEPSPEED_SECTIONS = ("optimizer", "scheduler", "gradient_clipping", "bf16", "fp16")
+
+
+def _stable_text(value: Any) -> str:
+    """Like repr, but the same in every process."""
+    if isinstance(value, enum.Enum):
+        return str(value.value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        items = ((str(key), item) for key, item in value.items() if not _SECRET.search(str(key)))
+        return "{" + ", ".join(sorted(f"{key}: {_stable_text(item)}" for key, item in items)) + "}"
+    if isinstance(value, list | tuple | set | frozenset):
+        texts = list(map(_stable_text, value))
+        return "[" + ", ".join(texts if isinstance(value, list | tuple) else sorted(texts)) + "]"
+    is_plain = value is None or isinstance(value, str | int | float)
+    return str(value) if is_plain or type(value).__name__ == "dtype" else type(value).__name__
+
+
+def short_text(value: Any) -> str:
+    text = _stable_text(value)
+    if len(text) <= _MOST_VALUE_CHARACTERS:
+        return text
+    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def _model_facts(model: Any) -> dict[str, Any]:
+    trained = [
+        (tuple(getattr(weight, "ds_shape", weight.shape)), weight.dtype)
+        for weight in model.parameters()
+        if weight.requires_grad
+    ]
+    facts: dict[str, Any] = {"the trainable weights' shapes and types": trained}
+    for name, value in getattr(getattr(model, "config", None), "__dict__", {}).items():
+        if "drop" in name:
+            facts[f"the model's {name}"] = value
+    for adapter, config in getattr(model, "peft_config", {}).items():
+        for name in _ADAPTER_SETTINGS:
+            facts[f"adapter {adapter}'s {name}"] = getattr(config, name, None)
+    return facts
+
+
+def _deepspeed_config(trainer: Any) -> Mapping[str, Any]:
+    if not trainer.is_deepspeed_enabled:
+        return {}
+    return dict(trainer.accelerator.state.deepspeed_plugin.deepspeed_config)
+
+
+def _probe_training_data(trainer: Any) -> DataFacts:
+    def collate(samples: list[Any]) -> Any:
+        if trainer.args.remove_unused_columns:
+            return trainer._get_collator_with_removed_columns(trainer.data_collator)(samples)
+        return trainer.data_collator(samples)
+
+    return probe(trainer.train_dataset, collate)
+
+
+def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
+    """The settings and data that decide the weights, and the job's traits."""
+    arguments = trainer.args
+    names = (field.name for field in dataclasses.fields(arguments))
+    facts = {
+        name: getattr(arguments, name, None) for name in names if not _HARMLESS.fullmatch(name)
+    }
+    strategy = facts.get("eval_strategy") or facts.get("evaluation_strategy")
+    if _stable_text(strategy) != "steps":  # otherwise it only mirrors logging_steps
+        facts.pop("eval_steps", None)
+    facts["the world size"] = arguments.world_size
+    facts["the engine"] = trainer.accelerator.distributed_type
+    facts |= _model_facts(trainer.model)
+    deepspeed = _deepspeed_config(trainer)
+    zero = deepspeed.get("zero_optimization", {})
+    if deepspeed:
+        facts["the ZeRO stage"] = zero.get("stage", 0)
+        facts |= {f"DeepSpeed's {name}": deepspeed.get(name) for name in _DEEPSPEED_SECTIONS}
+
+    data = _probe_training_data(trainer)
+    if data.is_streaming:
+        facts["dataloader_num_workers"] = arguments.dataloader_num_workers
+    description = {name: short_text(value) for name, value in facts.items()}
+    description |= data.description("training data")
+    if trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict):
+        description |= probe(trainer.eval_dataset).description("evaluation data")
+
+    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
+    traits = {
+        Trait.STREAMING: data.is_streaming,
+        Trait.RANDOM_DATA: data.is_random,
+        Trait.UNPROBED_DATA: data.is_random is None and not data.is_streaming,
+        Trait.PERSISTENT_WORKERS: getattr(arguments, "dataloader_persistent_workers", False),
+        Trait.UNORDERED_LOADER: not getattr(arguments, "dataloader_in_order", True),
+        Trait.NO_DATA_SKIP: arguments.ignore_data_skip,
+        Trait.SYNCED_REFERENCE: getattr(arguments, "sync_ref_model", False),
+        Trait.CPU_ADAM: (zero.get("offload_optimizer") or {}).get("device", "none") != "none",
+        Trait.FSDP1: trainer.is_fsdp_enabled and getattr(fsdp, "fsdp_version", 1) == 1,
+    }
+    return description, [trait for trait, holds in traits.items() if holds]
+
+
+def why_not_resumable(arguments: Any) -> str | None:
+    if _stable_text(arguments.save_strategy) == "no":
+        return "save_strategy is no"
+    if getattr(arguments, "save_only_model", False):
+        return "save_only_model leaves out the optimizer's state"
+    return None
+
+
+def is_mid_epoch(state: Any) -> bool:
+    return bool(state.epoch) and abs(state.epoch - round(state.epoch)) > 1e-9
+
+
+def traits_of_this_step(trainer: Any) -> list[str]:
+    """What makes a checkpoint taken now inexact."""
+    import transformers
+
+    arguments = trainer.args
+    accumulation = arguments.gradient_accumulation_steps
+    # GRPO and RLOO generate for several steps at once, and save none of it.
+    generation = getattr(arguments, "steps_per_generation", None) or 1
+    generation *= getattr(arguments, "num_iterations", None) or 1
+    batches = trainer.state.global_step * accumulation
+    try:
+        leftover_batches = len(trainer.callback_handler.train_dataloader) % accumulation
+    except TypeError:
+        leftover_batches = 0
+    # Before 4.53 the Trainer miscounts an epoch that ends inside an accumulation.
+    version = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
+    traits = {
+        Trait.MID_EPOCH: is_mid_epoch(trainer.state),
+        Trait.MID_GENERATION: getattr(trainer, "_step", batches) % generation,
+        Trait.SPANS_EPOCHS: leftover_batches and version < (4, 53),
+    }
+    return [trait for trait, holds in traits.items() if holds]

@@ -1,0 +1,68 @@
+"""A cheap identity for a checkpoint: each file's size, and a checksum of samples from it.
+
+It tells whether a folder still holds what a save left there. File times would not do: copying
+a run to another disk changes them.
+"""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from safelaunch.checkpoints.save_state import FILE_NAME
+from safelaunch.checkpoints.verify import layout_of, names_in
+
+Manifest = dict[str, tuple[int, int]]
+
+_SAMPLE_BYTES = 4096
+_SAMPLES = 16
+# Scripts that save into their output folder go on writing to these.
+_LOG_LIKE = re.compile(r".*\.(log|out|err|jsonl|csv)|.*logs?\.txt|events\.out\..*|\..*\.swp")
+_NOT_STATE_FOLDERS = ("runs", "logs", "wandb", "mlruns", "checkpoints", ".git", ".set-aside")
+
+
+def state_files(path: Path) -> list[str]:
+    """The files that make up a checkpoint, relative to it. One that is a file is named `.`."""
+    if path.is_file():
+        return ["."]
+    if Path.cwd().is_relative_to(path):  # the project's own folder: only what the engine writes
+        return sorted(filter(FILE_NAME.fullmatch, names_in(path)))
+    found = []
+    for folder, subfolders, names in os.walk(path):
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if name not in _NOT_STATE_FOLDERS and not layout_of(Path(folder, name))
+        ]
+        relative = Path(folder).relative_to(path)
+        found += [str(relative / name) for name in names if not _LOG_LIKE.fullmatch(name)]
+    return sorted(found)
+
+
+def _identify(path: Path) -> tuple[int, int] | None:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            size_bytes = os.fstat(file.fileno()).st_size
+            if size_bytes <= _SAMPLES * _SAMPLE_BYTES:
+                return size_bytes, zlib.crc32(file.readall())
+            checksum = 0
+            for sample in range(_SAMPLES):
+                offset = (size_bytes - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
+                checksum = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, offset), checksum)
+            return size_bytes, checksum
+    except OSError:
+        return None
+
+
+def take_manifest(path: Path) -> Manifest:
+    return {name: identity for name in state_files(path) if (identity := _identify(path / name))}
+
+
+def first_change(path: Path, manifest: Mapping[str, tuple[int, int]]) -> str | None:
+    """How the checkpoint differs from its manifest. Files added since do not count."""
+    for name, identity in manifest.items():
+        now = _identify(path / name)
+        if now != identity:
+            return f"{(path / name).name} {'has changed' if now else 'is missing'} since the save"
+    return None

@@ -1,0 +1,45 @@
+"""The layout that transformers' Trainer writes, with full weights or PEFT adapters."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from safelaunch.checkpoints.files import pickled_integer
+from safelaunch.checkpoints.needs import IncompleteError, engine_files, numbers_in, weight_files
+
+_READ_IF_PRESENT = ("config.json", "training_args.bin", "scheduler.pt", "scaler.pt")
+
+
+def matches(folder: Path, names: Collection[str]) -> bool:
+    has_state = "optimizer.pt" in names and "scheduler.pt" in names and "training_args.bin" in names
+    return (
+        has_state
+        or any(name.startswith("rng_state") for name in names)
+        or (
+            bool(numbers_in([folder.name], r"checkpoint-(\d+)"))
+            and not {"random_states_0.pkl", "scheduler.bin"} & set(names)
+        )
+    )
+
+
+def count_ranks(folder: Path, names: Collection[str]) -> int:
+    if "rng_state.pth" in names:
+        return 1
+    # A numbered file means at least two ranks; only the arguments tell whether the last is there.
+    from_files = [max(2, rank + 1) for rank in numbers_in(names, r"rng_state_(\d+)\.pth")]
+    from_arguments = pickled_integer(folder / "training_args.bin", "num_processes") or 1
+    return max(from_arguments, 1, *from_files)
+
+
+def needed_files(folder: Path, names: Collection[str], ranks: int) -> list[str]:
+    if "checkpoint-is-incomplete.txt" in names:
+        raise IncompleteError("transformers marked it incomplete")
+    needed = engine_files(folder, names, ranks)
+    if needed is None:
+        needed = [*weight_files(folder, names), "optimizer.pt", "scheduler.pt"]
+        if "trainer_state.json" in names and not {"optimizer.pt", "scheduler.pt"} & set(names):
+            raise IncompleteError("it has no optimizer state, as with save_only_model")
+    elif "latest" not in names:  # DeepSpeed may keep the scheduler in its own files
+        needed.append("scheduler.pt")
+    random_states = [f"rng_state_{rank}.pth" for rank in range(ranks)]
+    needed += random_states if ranks > 1 else ["rng_state.pth"]
+    return [*needed, "trainer_state.json", *(name for name in _READ_IF_PRESENT if name in names)]

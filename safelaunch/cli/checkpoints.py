@@ -1,0 +1,89 @@
+"""`safelaunch checkpoints`: which checkpoints are good, and why not."""
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from safelaunch.checkpoints.manifest import first_change
+from safelaunch.checkpoints.save_state import FILE_NAME
+from safelaunch.checkpoints.verify import Verdict, judge_all, problem_of
+from safelaunch.cli.console import printable
+from safelaunch.errors import UsageError
+from safelaunch.journal import JOURNAL_NAME, read_history
+from safelaunch.policy.history import History
+from safelaunch.policy.records import SaveBegan, Saved
+from safelaunch.settings import resolve_settings
+from safelaunch.supervisor.runs import run_folders
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; `safelaunch checkpoints --help` shows the usage")
+
+
+def _with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
+    """A journal knows what the files cannot show: an unfinished save, and the number of ranks."""
+    path = os.path.realpath(verdict.path)
+    records: list[Saved | SaveBegan] = [
+        record
+        for history in histories
+        for record in (*history.saves_at(path), *filter(None, [history.unfinished.get(path)]))
+    ]
+    if verdict.problem or not records:
+        return verdict
+    latest = max(records, key=lambda record: record.time_s)
+    if isinstance(latest, SaveBegan):
+        return replace(verdict, problem="its save was begun and has not finished")
+    still_there = {name: each for name, each in latest.files.items() if Path(path, name).exists()}
+    if first_change(Path(path), still_there):  # written again since, by something else
+        return verdict
+    lost = first_change(
+        Path(path), {n: e for n, e in latest.files.items() if FILE_NAME.fullmatch(n)}
+    )
+    return replace(verdict, problem=problem_of(verdict.path, latest.ranks) or lost)
+
+
+def show_checkpoints(argv: Sequence[str]) -> int:
+    parser = _Parser("safelaunch checkpoints", description="Say which checkpoints are good.")
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--deep", action="store_true", help="also check torch files' checksums")
+    parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="where the journals are")
+    parser.add_argument("--settings", metavar="FILE", help="the settings file")
+    arguments = parser.parse_args(argv)
+    try:
+        os.listdir(arguments.folder)
+    except OSError as error:
+        raise UsageError(f"cannot read {arguments.folder}: {error.strerror}") from error
+    flags = {
+        name: value for name in ("state_dir", "settings") if (value := getattr(arguments, name))
+    }
+    state_folder = resolve_settings(flags, os.environ).state_dir
+    histories = [read_history(folder / JOURNAL_NAME) for folder in run_folders(state_folder)]
+    verdicts = [
+        _with_journals(each, histories) for each in judge_all(arguments.folder, arguments.deep)
+    ]
+    if arguments.json:
+        rows = [
+            {
+                "path": str(each.path),
+                "step": each.step,
+                "good": not each.problem,
+                "reason": each.problem,
+            }
+            for each in verdicts
+        ]
+        print(json.dumps({"schema": 1, "checkpoints": rows}, indent=2))
+        return 0
+    names = [printable(str(each.path)) for each in verdicts]
+    width = max(map(len, names), default=0)
+    for name, verdict in zip(names, verdicts, strict=True):
+        judgement = f"not good: {printable(verdict.problem)}" if verdict.problem else "good"
+        print(f"{name:<{width}}  {judgement}")
+    if not verdicts:
+        print(f"no checkpoints in {printable(str(arguments.folder))}")
+    return 0

@@ -1,0 +1,33 @@
+"""Our own lines, on stderr."""
+
+import sys
+from contextlib import suppress
+
+
+def printable(text: str) -> str:
+    """A file name or an exception's text must not drive the terminal."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def write(text: str, *, on_a_new_line: bool = False) -> None:
+    """The first line is the cause; the others are indented beneath it."""
+    first, *rest = text.split("\n")
+    lines = [f"safelaunch: {first}", *(f"safelaunch:   {line}" for line in rest)]
+    with suppress(OSError, AttributeError):  # a closed terminal must not end the job
+        sys.stderr.write("\n" * on_a_new_line + "\n".join(map(printable, lines)) + "\n")
+        sys.stderr.flush()
+
+
+class Console:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            write(text)
+
+    def report(self, text: str) -> None:
+        """The job's last progress bar may have left its line open."""
+        self._said.clear()
+        write(text, on_a_new_line=True)

@@ -1,0 +1,97 @@
+"""The entry point: picks the command, and turns expected failures into lines."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from safelaunch.cli import console
+from safelaunch.errors import SafelaunchError, UsageError
+from safelaunch.job.split import HelpWanted
+from safelaunch.settings import FIELDS, flag_of
+
+_USAGE = """\
+usage: safelaunch [launch] [FLAGS] SCRIPT [SCRIPT ARGS]       run, in place of `accelerate launch`
+       safelaunch plan [--json] [FLAGS] SCRIPT [SCRIPT ARGS]  say whether the job fits in host RAM
+       safelaunch checkpoints [--json] [--deep] DIR           say which checkpoints are good
+
+FLAGS are the launcher's own (see `accelerate launch --help`), mixed with these. Each of these can
+also be a SAFELAUNCH_* variable, or a line in the settings file.
+"""
+
+
+def _help() -> str:
+    rows = [
+        (f"{flag_of(name)} {about['value_name']}", about["about"]) for name, about in FIELDS.items()
+    ]
+    return "\n".join([_USAGE, *(f"  {flag:<23}{about}" for flag, about in rows)])
+
+
+def _plan(argv: Sequence[str]) -> int:
+    from pathlib import Path
+
+    from safelaunch.cli.plan import show_plan
+    from safelaunch.cli.request import read_request
+    from safelaunch.job.read import read_job
+    from safelaunch.job.script_hints import read_hints
+
+    request = read_request(argv, switches=["json"])
+    settings, command = request.settings, request.command
+    job = read_job(command, environ=os.environ, cwd=Path.cwd(), parameters=settings.params)
+    measured = request.measured_peaks(settings.state_dir, read_hints(command, None).digest)
+    return show_plan(
+        job,
+        request.budgets()[0],
+        measured,
+        share_weights=settings.share_weights,
+        as_json="json" in request.switches,
+    )
+
+
+def _launch(argv: Sequence[str]) -> int:
+    if sys.platform != "linux":
+        from safelaunch.cli.pass_through import pass_through
+
+        return pass_through(argv)
+    from safelaunch.cli.launch import launch
+    from safelaunch.cli.request import read_request
+
+    return launch(read_request(argv))
+
+
+def _run(argv: Sequence[str]) -> int:
+    match argv:
+        case ["checkpoints", *rest]:
+            from safelaunch.cli.checkpoints import show_checkpoints
+
+            return show_checkpoints(rest)
+        case ["--version"]:
+            from importlib.metadata import version
+
+            print(f"safelaunch {version('safelaunch')}")
+            return 0
+        case ["plan", *rest]:
+            return _plan(rest)
+        case ["launch", *rest]:
+            return _launch(rest)
+    return _launch(argv)
+
+
+def main() -> int:
+    try:
+        try:
+            os.getcwd()
+        except OSError as error:
+            raise UsageError("the working directory no longer exists") from error
+        return _run(sys.argv[1:])
+    except HelpWanted:
+        print(_help())
+        return 0
+    except SafelaunchError as error:
+        console.write(str(error))
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `safelaunch plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 128 + 13

@@ -1,0 +1,75 @@
+"""What `launch` and `plan` both need to know before anything runs."""
+
+import functools
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safelaunch.host.budget import machine_budget
+from safelaunch.job.command import Command
+from safelaunch.job.flag_table import load_flag_table
+from safelaunch.job.script_hints import check_script_exists
+from safelaunch.job.split import split_command
+from safelaunch.journal import JOURNAL_NAME, read_history
+from safelaunch.policy.budget import Budget, user_cap
+from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.plan import Measured
+from safelaunch.settings import Settings, resolve_settings
+from safelaunch.supervisor.runs import key_of, run_folders
+
+_RUNS_LEARNED_FROM = 5
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings
+    command: Command
+    switches: frozenset[str]
+
+    def budgets(self) -> tuple[Budget, Budget | None]:
+        """The budget, and the user's cap if that is what sets it."""
+        machine = machine_budget(os.environ)
+        if self.settings.assume_memory:
+            machine = Budget(self.settings.assume_memory, "set by --assume-memory")
+        cap = user_cap(self.settings.memory_limit, machine)
+        return cap or machine, cap
+
+    def measured_peaks(self, state_folder: Path, script_digest: str) -> list[Measured]:
+        """What earlier attempts of this command and this script have measured, oldest first."""
+        folders = run_folders(state_folder, key_of(self.command, self.settings, os.environ))
+        histories = (
+            read_history(folder / JOURNAL_NAME) for folder in folders[-_RUNS_LEARNED_FROM:]
+        )
+        return [
+            Measured(
+                phase,
+                peak_bytes,
+                _is_cut_off(ending.cause, ending.phase, phase),
+                ending.adjustments,
+            )
+            for history in histories
+            if {launch.script_digest for launch in history.launches} == {script_digest}
+            for ending in history.endings
+            for phase, peak_bytes in ending.peak_bytes_by_phase.items()
+        ]
+
+
+def _is_cut_off(cause: str, last_phase: str | None, phase: str) -> bool:
+    return cause != Cause.SUCCESS and last_phase in (None, phase)
+
+
+def read_request(argv: Sequence[str], switches: Sequence[str] = ()) -> Request:
+    def settings_from(flags: dict[str, str]) -> Settings:
+        ours = {name: value for name, value in flags.items() if name not in switches}
+        return resolve_settings(ours, os.environ)
+
+    flags, command = split_command(
+        argv,
+        launcher_given=lambda flags: settings_from(dict(flags)).launcher,
+        table_of=functools.cache(lambda launcher: load_flag_table(launcher, os.environ)),
+        switches=switches,
+    )
+    settings = settings_from(flags)
+    check_script_exists(command)
+    return Request(settings, command, frozenset(flags) & frozenset(switches))

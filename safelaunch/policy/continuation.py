@@ -1,0 +1,133 @@
+"""Which run a launch belongs to."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.history import History
+from safelaunch.policy.records import FORMAT_VERSION
+
+# A launch that ended in one of these ways is not continued unasked.
+_DELIBERATE_ENDINGS = (Cause.SUCCESS, Cause.SCRIPT_ERROR, Cause.INTERRUPTED)
+_PLACEMENT_FLAG = re.compile(
+    r"(main_process|master|ssh)_(ip|addr|port)|(machine|node)_rank|rdzv_(endpoint|id)|local_addr"
+    r"|max_restarts"
+)
+_PLACEMENT_VARIABLE = re.compile(
+    r"(SAFELAUNCH|SLURM|SRUN|SSH|XDG|MASTER|TORCHELASTIC|PYTEST)_.*|.*_VISIBLE_DEVICES"
+    r"|_|OLDPWD|SHLVL|HOSTNAME|TMPDIR|NODE_RANK"
+)
+
+
+@dataclass(frozen=True)
+class PastRun:
+    name: str
+    serial: int
+    history: History
+    is_live: bool
+
+
+def _without_placement(words: Sequence[str]) -> list[str]:
+    kept, remaining = [], list(words)
+    while remaining:
+        word = remaining.pop(0)
+        name, equals, _ = word.partition("=")
+        if not (word.startswith("--") and _PLACEMENT_FLAG.fullmatch(name[2:].replace("-", "_"))):
+            kept.append(word)
+        elif remaining and not equals:
+            remaining.pop(0)
+    return kept
+
+
+def run_key(
+    cwd: str,
+    options: Mapping[str, str | bool],
+    words: Sequence[str],
+    array_task: str | None,
+    run_id: str | None,
+) -> str:
+    """The same for every launch of a run. Ports, addresses and the node's rank do not count."""
+    placed = sorted(item for item in options.items() if not _PLACEMENT_FLAG.fullmatch(item[0]))
+    identity = [run_id] if run_id else [cwd, placed, _without_placement(words)]
+    return hashlib.sha256(json.dumps([identity, array_task]).encode()).hexdigest()[:12]
+
+
+def variable_marks(environ: Mapping[str, str]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(json.dumps([name, value]).encode()).hexdigest()[:4]
+        for name, value in environ.items()
+        if not _PLACEMENT_VARIABLE.fullmatch(name)
+    }
+
+
+def changed_variables(before: Mapping[str, str], now: Mapping[str, str]) -> set[str]:
+    return {name for name in {*before, *now} if before.get(name) != now.get(name)}
+
+
+def latest_match(
+    runs: Sequence[PastRun], marks: Mapping[str, str], script_variables: Collection[str]
+) -> PastRun | None:
+    """The earlier run of this command that a launch with these variables would continue.
+
+    Runs that have overlapped are a sweep, whose members only their variables tell apart.
+    """
+
+    def changed(run: PastRun) -> set[str]:
+        return changed_variables(run.history.launches[-1].variables, marks)
+
+    is_sweep = any(
+        run.is_live or (run.history.opened and run.history.opened.beside_sibling) for run in runs
+    )
+    idle = [run for run in runs if not run.is_live and run.history.launches]
+    alike = [run for run in idle if changed(run).isdisjoint(script_variables)]
+    if is_sweep:
+        return min(alike, key=lambda run: (len(changed(run)), -run.serial), default=None)
+    return max(alike or idle, key=lambda run: run.serial, default=None)
+
+
+def was_cut_short(history: History) -> bool:
+    return history.outcome not in _DELIBERATE_ENDINGS
+
+
+def is_requeued_as(run: PastRun, slurm_job: str) -> bool:
+    return not run.is_live and any(each.slurm_job == slurm_job for each in run.history.launches)
+
+
+@dataclass(frozen=True)
+class Choice:
+    continues: bool
+    notice: str | None = None
+    refusal: str | None = None
+
+
+def choose(
+    past: History | None,
+    *,
+    is_requeue: bool,
+    resume: bool,
+    fresh: bool,
+    script_digest: str,
+    has_checkpoint: bool,
+) -> Choice:
+    """Whether a launch continues the earlier run that it matches."""
+    if past is None:
+        return Choice(False, "--resume finds no earlier run of this command" if resume else None)
+    if fresh and not is_requeue:
+        return Choice(False)
+    if past.opened and past.opened.format > FORMAT_VERSION:
+        return Choice(False, refusal="a newer safelaunch began this run: upgrade, or use --fresh")
+    if resume or is_requeue:
+        return Choice(True)
+    if not was_cut_short(past):
+        notice = "starting anew; --resume would continue the last run of this command"
+        return Choice(False, notice if has_checkpoint else None)
+    if past.launches[-1].script_digest == script_digest:
+        return Choice(True)
+    refusal = (
+        "the script has been edited since this run was cut short: "
+        "--resume continues it all the same, and --fresh starts anew"
+    )
+    return Choice(False, refusal=refusal if has_checkpoint else None)

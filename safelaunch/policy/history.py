@@ -1,0 +1,124 @@
+"""What a run's records add up to."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePath
+
+from safelaunch.policy import records
+from safelaunch.policy.records import LOOP_CALL, CallBegan, Record, Saved
+
+_FROM_AN_ATTEMPT = records.AttemptBegan | records.AttemptEnded | CallBegan | records.SaveBegan
+
+
+class History:
+    def __init__(self, past: Iterable[Record] = ()) -> None:
+        self.opened: records.RunOpened | None = None
+        self.launches: list[records.Launched] = []
+        self.outcome: str | None = None  # None while it runs, and after a crash
+        self.attempts = 0
+        self.first_attempt_s = 0.0
+        self.last_alive_s = 0.0  # the last sign of an attempt
+        self.endings: list[records.AttemptEnded] = []
+        self.adjustments: dict[str, int] = {}
+        self.outputs: dict[str, frozenset[str]] = {}  # what each held before the run
+        self.calls: dict[int, dict[int, CallBegan]] = {}  # by call, then by rank
+        self.ended_calls: dict[int, records.CallEnded] = {}
+        self.saves: dict[int, Saved] = {}
+        self.unfinished: dict[str, records.SaveBegan] = {}
+        self.displaced: set[int] = set()  # saves whose folder was written over, or moved
+        self.twins: dict[int, str] = {}
+        self.script_amends_saves = False
+        self.latest_torn: str | None = None  # where it was moved to
+        self.tracker_runs: dict[str, str] = {}
+        for record in past:
+            self.apply(record)
+
+    def apply(self, record: Record) -> None:
+        if isinstance(record, _FROM_AN_ATTEMPT):
+            self.last_alive_s = record.time_s
+        match record:
+            case records.RunOpened():
+                self.opened = record
+            case records.Launched():
+                self.launches.append(record)
+                self.outcome = None
+            case records.LaunchEnded():
+                self.outcome = record.outcome
+            case records.AttemptBegan():
+                self.attempts += 1
+                self.first_attempt_s = self.first_attempt_s or record.time_s
+                self.adjustments = record.adjustments
+            case records.AttemptEnded():
+                self.endings.append(record)
+                self.adjustments = record.next_adjustments
+            case records.OutputSeen():
+                self.outputs.setdefault(record.path, frozenset(record.names_before))
+            case CallBegan():
+                self.calls.setdefault(record.call, {})[record.rank] = record
+            case records.CallEnded():
+                self.ended_calls[record.call] = record
+            case records.TrackerRun():
+                self.tracker_runs[record.key] = record.run
+            case _:
+                self._apply_to_saves(record)
+
+    def _apply_to_saves(self, record: Record) -> None:
+        match record:
+            case records.SaveBegan():
+                self.unfinished[record.path] = record
+                self.displaced.update(save.serial for save in self.saves_at(record.path))
+            case records.SaveDisowned():
+                self.unfinished.pop(record.path, None)
+            case Saved():
+                if earlier := self.saves.get(record.serial):
+                    self.script_amends_saves |= earlier.files != record.files
+                elif not record.is_adopted:
+                    self.unfinished.pop(record.path, None)
+                    self.ended_calls.pop(record.call, None)
+                self.saves[record.serial] = record
+            case records.Kept(twin=None):
+                self.twins.pop(record.serial, None)
+            case records.Kept(twin=str(twin)):
+                self.twins[record.serial] = twin
+            case records.PutBack():
+                self.displaced.discard(record.serial)
+            case records.SetAside():
+                self.unfinished.pop(record.path, None)
+                self.displaced.update(save.serial for save in self.saves_at(record.path))
+                if record.is_disposable:
+                    self.latest_torn = record.to
+
+    @property
+    def next_serial(self) -> int:
+        return max(self.saves, default=0) + 1
+
+    def saves_at(self, path: str) -> list[Saved]:
+        return [save for save in self.saves.values() if save.path == path]
+
+    def is_torn(self, save: Saved) -> bool:
+        """The engine finished, but the script had yet to add the files that it always adds."""
+        return self.script_amends_saves and not save.sealed
+
+    def candidates(self, call: int) -> list[Saved]:
+        """The saves that this call could resume from, newest first."""
+        saves = [save for save in self.saves.values() if save.call == call and not save.problem]
+        if call == LOOP_CALL:
+            # Loops read their position from the folder's name, which `best` does not give.
+            own = [save for save in saves if not save.is_adopted]
+            if any(_is_numbered(save) for save in own):
+                saves = [save for save in saves if save.is_adopted or _is_numbered(save)]
+        return sorted(saves, key=lambda save: save.serial, reverse=True)
+
+    def calls_with_saves(self) -> list[int]:
+        """The one that saved last comes first."""
+        newest_first = sorted(self.saves.values(), key=lambda save: save.serial, reverse=True)
+        return list(dict.fromkeys(save.call for save in newest_first if not save.problem))
+
+    def progress(self) -> tuple[int, int]:
+        """How far the run's own checkpoints reach; it grows only with real progress."""
+        saves = (save for save in self.saves.values() if not (save.problem or save.is_adopted))
+        return max(((save.call, save.step) for save in saves), default=(LOOP_CALL, -1))
+
+
+def _is_numbered(save: Saved) -> bool:
+    return bool(re.search(r"\d", PurePath(save.path).name))

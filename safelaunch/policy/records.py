@@ -1,0 +1,124 @@
+"""The journal's records. This is a stored format: add kinds and defaulted fields, change none."""
+
+from typing import Any
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+LOOP_CALL = -1  # stands for a hand-written loop, where others count `Trainer.train()` calls
+
+
+class Record(Struct, frozen=True, kw_only=True, omit_defaults=True, tag_field="kind"):
+    time_s: float = 0.0
+
+
+class RunOpened(Record, tag="run_opened", frozen=True):
+    format: int
+    script: str
+    seed: int
+    beside_sibling: bool = False  # another launch of the same command was running
+
+
+class Launched(Record, tag="launched", frozen=True):
+    pid: int
+    host: str
+    script_digest: str
+    variables: dict[str, str]  # 16 bits of each variable's hash: enough to see a change
+    slurm_job: str | None = None
+
+
+class AttemptBegan(Record, tag="attempt_began", frozen=True):
+    adjustments: dict[str, int]
+    changes: list[str]
+    resumed_from: str | None
+
+
+class AttemptEnded(Record, tag="attempt_ended", frozen=True):
+    cause: str
+    phase: str | None
+    rank: int | None
+    step: int | None
+    peak_bytes_by_phase: dict[str, int]
+    adjustments: dict[str, int]  # as the attempt ran
+    next_adjustments: dict[str, int]
+
+
+class LaunchEnded(Record, tag="launch_ended", frozen=True):
+    outcome: str
+
+
+class OutputSeen(Record, tag="output_seen", frozen=True):
+    path: str
+    names_before: list[str]
+
+
+class CallBegan(Record, tag="call_began", frozen=True):
+    call: int
+    rank: int
+    description: dict[str, str]
+    traits: list[str]
+    started_from: str | None = None
+    output_folder: str | None = None
+    cannot_resume: str | None = None
+
+
+class CallEnded(Record, tag="call_ended", frozen=True):
+    call: int
+    save: int  # serial of the save with its end state
+    best_save: int | None
+    end_folder: str
+    results: dict[int, dict[str, Any]]  # by rank
+    callbacks: dict[int, dict[str, Any]]
+
+
+class SaveBegan(Record, tag="save_began", frozen=True):
+    path: str
+    existed: bool
+    over_foreign_files: bool = False
+    is_private: bool = False
+
+
+class SaveDisowned(Record, tag="save_disowned", frozen=True):
+    """What a rank wrote there is no checkpoint, whole or torn."""
+
+    path: str
+
+
+class Saved(Record, tag="saved", frozen=True):
+    """Every rank finished. A later record with the same serial replaces this one."""
+
+    serial: int
+    path: str
+    call: int
+    step: int
+    ranks: int | None  # None: a layout that we do not know
+    files: dict[str, tuple[int, int]]
+    boot_id: str
+    sealed: bool = False
+    problem: str | None = None
+    is_adopted: bool = False  # the run started from it, and did not write it
+    is_private: bool = False  # an end state that we saved, outside the output folder
+    is_last: bool = False
+    epoch_end_pending: bool = False
+    traits: tuple[str, ...] = ()
+    callbacks: dict[int, dict[str, Any]] = {}
+
+
+class Kept(Record, tag="kept", frozen=True):
+    serial: int
+    twin: str | None  # None: released
+
+
+class PutBack(Record, tag="put_back", frozen=True):
+    serial: int
+
+
+class SetAside(Record, tag="set_aside", frozen=True):
+    path: str
+    to: str
+    is_disposable: bool  # torn, and nothing in it is older than this run
+
+
+class TrackerRun(Record, tag="tracker_run", frozen=True):
+    key: str
+    run: str

@@ -1,0 +1,156 @@
+"""Our own settings. Precedence: flag, SAFELAUNCH_* variable, settings file, default."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from safelaunch.errors import UsageError
+from safelaunch.sizes import GIB, parse_count, parse_size
+
+LAUNCHERS = ("accelerate", "torchrun", "deepspeed", "none")
+DEFAULT_RETRIES = 5
+DEFAULT_SETTINGS_FILE = "safelaunch.yaml"
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True}
+_TRUTH |= {"0": False, "false": False, "no": False, "off": False}
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{text!r} is not one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError(f"{text!r} is neither true nor false")
+    return _TRUTH[text.lower()]
+
+
+def _auto_on_off(text: str) -> str:
+    if text.lower() in _TRUTH:  # YAML reads a bare `on` as true
+        return "on" if _TRUTH[text.lower()] else "off"
+    return _one_of("auto", "on", "off")(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or len(text) > 9:
+        raise ValueError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def _size_or_share(text: str) -> str:
+    parse_size(text, whole_bytes=GIB)  # a share is resolved once the budget is known
+    return text
+
+
+def _text(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError("it needs a value")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(_text(text)).expanduser()
+
+
+def _setting(default: Any, parse: Callable[[str], object], value_name: str, about: str) -> Any:
+    metadata = {"parse": parse, "value_name": value_name, "about": about}
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    launcher: str = _setting(
+        "accelerate", _one_of(*LAUNCHERS), "NAME", "accelerate, torchrun, deepspeed or none"
+    )
+    memory_limit: str | None = _setting(
+        None, _size_or_share, "SIZE", "cap the job's host RAM: 64G, 65536M, 90%"
+    )
+    share_weights: str = _setting(
+        "auto", _auto_on_off, "WHEN", "one copy of the weights per node: auto, on or off"
+    )
+    retries: int | None = _setting(
+        None, _count, "N", f"retries in a row without a newer checkpoint ({DEFAULT_RETRIES})"
+    )
+    checkpoint_dir: Path | None = _setting(
+        None, _path, "DIR", "where checkpoints go, when we cannot see the saves"
+    )
+    resume_flag: str | None = _setting(
+        None, _text, "FLAG", "the flag through which a hand-written loop resumes"
+    )
+    resume: bool = _setting(False, _switch, "", "continue the last run of this command")
+    fresh: bool = _setting(False, _switch, "", "start a new run")
+    run_id: str | None = _setting(None, _text, "NAME", "name the run, in place of its command")
+    force: bool = _setting(False, _switch, "", "launch although the plan refuses")
+    params: int | None = _setting(None, parse_count, "N", "the model's size: 7B, 350M")
+    assume_memory: int | None = _setting(
+        None, parse_size, "SIZE", "plan for this much RAM, in place of this machine's"
+    )
+    settings: Path | None = _setting(None, _path, "FILE", f"settings ({DEFAULT_SETTINGS_FILE})")
+    state_dir: Path = _setting(Path(".safelaunch"), _path, "DIR", "journals (.safelaunch)")
+
+
+FIELDS = {setting.name: setting.metadata for setting in fields(Settings)}
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def _parse(name: str, text: str, origin: str) -> object:
+    try:
+        return FIELDS[name]["parse"](text.strip())
+    except (ValueError, RuntimeError) as error:  # expanduser raises RuntimeError
+        raise UsageError(f"{origin}: {error}") from error
+
+
+def _from_file(path: Path) -> dict[str, object]:
+    from safelaunch.job.documents import read_yaml
+
+    document = read_yaml(path)
+    if not isinstance(document, dict | None):
+        raise UsageError(f"{path}: expected `name: value` lines")
+    values = {}
+    for key, value in (document or {}).items():
+        name = str(key).strip().lower().replace("-", "_")
+        if name not in FIELDS:
+            raise UsageError(f"{path}: unknown setting {key!r}{did_you_mean(name, FIELDS)}")
+        if isinstance(value, dict | list):
+            raise UsageError(f"{path}: {key}: expected one value")
+        if value is not None:
+            values[name] = _parse(name, str(value), f"{path}: {key}")
+    return values
+
+
+def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Settings:
+    from_flags = {name: _parse(name, text, flag_of(name)) for name, text in flags.items()}
+    variables = {name: f"SAFELAUNCH_{name.upper()}" for name in FIELDS}
+    from_variables = {
+        name: _parse(name, environ[variable], variable)
+        for name, variable in variables.items()
+        if environ.get(variable)
+    }
+    named_file = (from_variables | from_flags).get("settings")
+    path = named_file if isinstance(named_file, Path) else Path(DEFAULT_SETTINGS_FILE)
+    values: dict[str, Any] = {}
+    for layer in (
+        _from_file(path) if named_file or path.exists() else {},
+        from_variables,
+        from_flags,
+    ):
+        if layer.get("resume") and layer.get("fresh"):
+            raise UsageError("--resume and --fresh contradict each other: give one")
+        if layer.get("resume") or layer.get("fresh"):
+            values |= {"resume": False, "fresh": False}
+        values |= layer
+    return Settings(**values)

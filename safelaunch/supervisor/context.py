@@ -1,0 +1,26 @@
+"""What stays the same through all attempts of one launch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safelaunch.journal import Journal
+from safelaunch.policy.history import History
+from safelaunch.policy.script import ScriptHints
+from safelaunch.settings import Settings
+from safelaunch.supervisor.outputs import Outputs
+from safelaunch.supervisor.vault import Vault
+
+
+@dataclass(frozen=True)
+class RunContext:
+    settings: Settings
+    hints: ScriptHints
+    journal: Journal
+    vault: Vault
+    outputs: Outputs
+    say: Callable[[str], None]  # prints a text once, however many ranks or saves give rise to it
+    report: Callable[[str], None]  # prints how an attempt ended
+
+    @property
+    def history(self) -> History:
+        return self.journal.history

@@ -1,0 +1,73 @@
+"""Keeps a checkpoint from being resumed by a job that is not the one that wrote it."""
+
+from pathlib import Path
+
+from safelaunch.checkpoints.manifest import take_manifest
+from safelaunch.checkpoints.verify import problem_of, ranks_of, step_of
+from safelaunch.host.processes import boot_id
+from safelaunch.policy.continuation import changed_variables
+from safelaunch.policy.records import CallBegan, Saved
+from safelaunch.policy.sameness import differences
+from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.vault import shown
+
+_MOST_DIFFERENCES_SHOWN = 6
+
+
+class DifferentJobError(Exception):
+    """Ends the attempt before a step is taken, or a checkpoint is written."""
+
+
+def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> list[str]:
+    """Journal the call. Raises if resuming `checkpoint` would change the training.
+
+    Returns the differences that the user has accepted with --resume.
+    """
+    history = run.history
+    recorded = history.calls.get(now.call, {}).get(now.rank)
+    found = differences(recorded.description, now.description) if recorded else []
+    is_from_earlier_launch = recorded is not None and recorded.time_s < history.launches[-1].time_s
+    if recorded and is_from_earlier_launch and recorded.output_folder != now.output_folder:
+        # A new folder alone may be a timestamp. With a new variable, it is another experiment.
+        launch = [each for each in history.launches if each.time_s <= recorded.time_s][-1:]
+        before = launch[0].variables if launch else history.launches[-1].variables
+        changed = changed_variables(before, history.launches[-1].variables) & run.hints.variables
+        found += [f"${name} has changed, and so has the output folder" for name in sorted(changed)]
+    if found and checkpoint and not (run.settings.resume and is_from_earlier_launch):
+        more = len(found) - _MOST_DIFFERENCES_SHOWN
+        lines = [
+            f"not resuming from {shown(checkpoint)}: this is not the job that saved it",
+            *found[:_MOST_DIFFERENCES_SHOWN],
+            *([f"and {more} more"] if more > 0 else []),
+            "launch again with --resume to continue all the same, or with --fresh to start anew",
+        ]
+        raise DifferentJobError("\n".join(lines))
+    is_news = recorded is None or (recorded.description, recorded.traits) != (
+        now.description,
+        now.traits,
+    )
+    if is_news or is_from_earlier_launch:
+        run.journal.append(now)
+    return found
+
+
+def adopt(run: RunContext, call: int, checkpoint: str) -> None:
+    """A checkpoint that the run starts from is protected like one of its own."""
+    path = Path(checkpoint)
+    if problem := problem_of(path):
+        if path.exists():
+            run.say(f"the script resumes from {shown(path)}, which is not good: {problem}")
+        return
+    save = Saved(
+        serial=run.history.next_serial,
+        path=checkpoint,
+        call=call,
+        step=step_of(path) or 0,
+        ranks=ranks_of(path),
+        files=take_manifest(path),
+        boot_id=boot_id(),
+        sealed=True,
+        is_adopted=True,
+    )
+    run.journal.append(save)
+    run.vault.keep(save)

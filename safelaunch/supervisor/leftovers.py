@@ -1,0 +1,87 @@
+"""What a launch makes outside the user's folders, and its removal after any ending.
+
+Run as a module, this is the janitor: it sweeps up after a supervisor that was killed.
+"""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from safelaunch.checkpoints.shelf import remove
+from safelaunch.host.cgroups import own_cgroup
+from safelaunch.host.held import abandoned, make_held
+from safelaunch.host.job_cgroup import remove_cgroup
+from safelaunch.protocol import LIFELINE_NAME, RUNTIME_DIR_VARIABLE
+from safelaunch.supervisor.loading import scratch_parents
+
+_NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
+_SCRATCH_LIST = "scratch"
+_MOST_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in 108
+
+
+def _temp_folder() -> Path:
+    folder = tempfile.gettempdir()
+    return Path(folder if len(os.fsencode(folder)) <= _MOST_TEMP_PATH_BYTES else "/tmp")
+
+
+def _kill_processes_of(runtime_folder: Path) -> None:
+    mark = os.fsencode(f"{RUNTIME_DIR_VARIABLE}={runtime_folder}")
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with suppress(OSError):
+            if mark in Path("/proc", pid, "environ").read_bytes().split(b"\0"):
+                os.kill(int(pid), signal.SIGKILL)
+
+
+def _remove_runtime_folder(folder: Path) -> None:
+    with suppress(OSError):
+        for parent in (folder / _SCRATCH_LIST).read_bytes().split(b"\0"):
+            if parent:
+                remove(Path(os.fsdecode(parent), f"{folder.name}-weights"))
+    remove(folder)
+
+
+def sweep() -> None:
+    """Clear what this user's dead supervisors left."""
+    if own := own_cgroup():
+        for group in abandoned(own.path, _NAME_PATTERN):
+            remove_cgroup(group)
+    for folder in abandoned(_temp_folder(), _NAME_PATTERN):
+        _kill_processes_of(folder)
+        _remove_runtime_folder(folder)
+
+
+class Runtime:
+    """A launch's private folder, with the socket and the lifeline, and its janitor."""
+
+    def __init__(self) -> None:
+        self.name = f"safelaunch-{secrets.token_hex(8)}"
+        self.scratch_name = f"{self.name}-weights"
+        self.folder = _temp_folder() / self.name
+        self._hold = make_held(self.folder, 0o700)
+        (self.folder / _SCRATCH_LIST).write_bytes(b"\0".join(map(os.fsencode, scratch_parents())))
+        os.mkfifo(self.folder / LIFELINE_NAME)
+        self._lifeline = os.open(self.folder / LIFELINE_NAME, os.O_RDWR)
+        # A shell does the waiting, at a tenth of Python's memory. It reads end-of-file if we die.
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "janitor", sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd=Path(__file__).parents[2],
+            start_new_session=True,
+        )
+
+    def close(self) -> None:
+        _remove_runtime_folder(self.folder)
+        os.close(self._lifeline)
+        os.close(self._hold)
+        self._janitor.communicate(b"\n")
+
+
+if __name__ == "__main__":
+    sweep()

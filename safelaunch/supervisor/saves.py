@@ -1,0 +1,151 @@
+"""Follows each save across the ranks, and journals it once all have finished."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from safelaunch.checkpoints import shelf
+from safelaunch.checkpoints.manifest import state_files, take_manifest
+from safelaunch.checkpoints.verify import problem_of
+from safelaunch.host.processes import boot_id
+from safelaunch.journal import Journal
+from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved, SaveDisowned
+from safelaunch.protocol import Message, Proceed
+from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed, Trait
+from safelaunch.supervisor.calls import CallDesk
+from safelaunch.supervisor.server import Rank
+from safelaunch.supervisor.vault import Vault, shown
+
+
+@dataclass
+class _Save:
+    call: int
+    step: int
+    expected_ranks: int
+    paths: dict[int, str] = field(default_factory=dict)  # by rank
+    endings: dict[int, SaveEnded] = field(default_factory=dict)
+    callbacks: dict[int, dict[str, Any]] = field(default_factory=dict)
+    sealed_ranks: set[int] = field(default_factory=set)
+    unlinked: dict[str, Path] = field(default_factory=dict)
+    record: Saved | None = None
+
+
+class SaveDesk:
+    def __init__(
+        self, journal: Journal, vault: Vault, calls: CallDesk, say: Callable[[str], None]
+    ) -> None:
+        self._journal = journal
+        self._vault = vault
+        self._calls = calls
+        self._say = say
+        self._saves: dict[tuple[int, str], _Save] = {}
+
+    def handle(self, rank: Rank, message: Message) -> bool:
+        if not isinstance(message, SaveBegins | SaveEnded | SaveSealed):
+            return False
+        key = (self._calls.call_of(rank), message.key)
+        if isinstance(message, SaveBegins):
+            self._begin(rank, key, message)
+        elif save := self._saves.get(key):
+            save.callbacks[rank.number] = message.callbacks
+            if isinstance(message, SaveEnded):
+                save.endings[rank.number] = message
+            else:
+                save.sealed_ranks.add(rank.number)
+                if message.after_step:
+                    save.expected_ranks = len(save.paths)
+            self._advance(key, save, rank.world_size)
+        rank.answer(Proceed())
+        return True
+
+    def _begin(self, rank: Rank, key: tuple[int, str], message: SaveBegins) -> None:
+        history = self._journal.history
+        # A loop that has saved from its main process alone will do so again.
+        alone = any(
+            Trait.SOME_RANKS_SAVED in each.traits for each in history.candidates(key[0])[:1]
+        )
+        save = self._saves.setdefault(
+            key, _Save(key[0], message.step, 1 if alone else rank.world_size)
+        )
+        is_new_path = message.path not in save.paths.values()
+        save.paths[rank.number] = message.path
+        save.expected_ranks = max(save.expected_ranks, len(save.paths))
+        if not is_new_path:
+            return
+        for other_key, other in list(self._saves.items()):
+            if other is not save and message.path in other.paths.values():
+                del self._saves[other_key]  # a slower rank's part of it is being written over
+        path = Path(message.path)
+        is_ours = any(not each.is_adopted for each in history.saves_at(message.path))
+        record = SaveBegan(
+            message.path,
+            existed=path.exists(),
+            over_foreign_files=not is_ours and bool(state_files(path)),
+            is_private=message.path.startswith(tuple(self._calls.private_folders)),
+        )
+        self._journal.append(record, durable=True)
+        save.unlinked |= self._vault.make_way(path)
+
+    def _advance(self, key: tuple[int, str], save: _Save, world_size: int) -> None:
+        is_sealed = len(save.sealed_ranks) >= save.expected_ranks
+        if len(save.endings) < save.expected_ranks or (save.record and not is_sealed):
+            return
+        if is_sealed:
+            del self._saves[key]
+        if 0 not in save.paths:  # ranks that chose different folders; rank 0's has the weights
+            for other in save.paths.values():
+                self._journal.append(SaveDisowned(other))
+            return
+        path = Path(save.paths[0])
+        record = save.record or self._first_record(save, path, world_size)
+        if is_sealed:
+            with suppress(OSError):  # what this save did not write again
+                for name, twin in save.unlinked.items():
+                    shelf.mirror(twin, path, [name])
+        save.record = replace(
+            record,
+            sealed=is_sealed,
+            files=take_manifest(path),
+            problem=problem_of(path, record.ranks),
+            callbacks={rank: states for rank, states in save.callbacks.items() if states},
+        )
+        self._journal.append(save.record, durable=is_sealed)
+        if not is_sealed:
+            return
+        if save.record.problem:
+            if not self._calls.was_warned(save.call):
+                self._say(
+                    f"no retry can resume from the saves in {shown(path.parent)}: "
+                    f"{save.record.problem}"
+                )
+        elif self._journal.history.candidates(save.call)[0].serial == record.serial:
+            self._vault.keep(save.record)
+
+    def _first_record(self, save: _Save, path: Path, world_size: int) -> Saved:
+        # Each rank makes its own timestamp for the output folder, and a second may pass.
+        for other in set(save.paths.values()) - {str(path)}:
+            with suppress(OSError):
+                shelf.mirror(Path(other), path, state_files(Path(other)))
+            self._journal.append(SaveDisowned(other))
+        traits = {trait for ending in save.endings.values() for trait in ending.traits}
+        if save.call == LOOP_CALL:
+            traits.add(Trait.OWN_RESUME_CODE)
+        if len(save.endings) < world_size:
+            traits.add(Trait.SOME_RANKS_SAVED)
+        return Saved(
+            serial=self._journal.history.next_serial,
+            path=str(path),
+            call=save.call,
+            step=save.step,
+            ranks=world_size if len(save.endings) == world_size else 1,
+            files={},
+            boot_id=boot_id(),
+            is_private=str(path).startswith(tuple(self._calls.private_folders)),
+            is_last=save.endings[0].is_last,
+            epoch_end_pending=save.endings[0].epoch_end_pending,
+            traits=tuple(sorted(traits)),
+        )

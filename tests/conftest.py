@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests import harness
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def cgroups():
+    if not harness.can_make_cgroups():
+        pytest.skip("needs the right to make a memory cgroup: run as root on cgroup v1")
+
+
+@pytest.fixture(scope="session")
+def old_python():
+    python = os.environ.get("SAFELAUNCH_TEST_OLD_PYTHON")
+    if not python:
+        pytest.skip("needs transformers 4: `make test` sets it up")
+    return python
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a skip would hide a missing rig."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"skipped in CI: {report.longrepr}"
+    return report
