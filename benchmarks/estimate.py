@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import estimate_grid as grid
-from benchmarks.estimate_reports import read_reports
+from benchmarks.estimate_reports import GB, read_reports
 from safelaunch.sizes import MIB
 from tests.jobs.plan_models import LLAMA_2_7B, LLAMA_3_405B, write_llama
 
@@ -81,6 +81,8 @@ def compare_with_reports() -> bool:
     fitted = [report for report in reports if report.outcome == "fit"]
     refused = [report.id for report in fitted if report.is_refused]
     print(f"of {len(fitted)} runs that fitted, refused: {', '.join(refused) or 'none'}")
+    too_high = [r.id for r in measured if r.estimate.low / GB > r.used_gb]
+    print(f"low bound above the reported figure: {', '.join(too_high) or 'none'}")
     warned = [r.id for r in fitted if r.ram_gb and r.estimate_gb > r.ram_gb]
     print(f"wrongly expected to exceed their RAM: {', '.join(warned) or 'none'}\n")
     return met and not refused

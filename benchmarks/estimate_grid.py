@@ -86,7 +86,7 @@ GRID = (
     Point("80M", "bfloat16", 3, zero_stage=3, held_out=True),
     Point("250M", "bfloat16", 2, zero_stage=3, offload="optimizer", held_out=True),
     Point("30M", "float32", 2, zero_stage=3, offload="both", held_out=True),
-    Point("140M", "bfloat16", 2, zero_stage=3, offload="both", lora="all", held_out=True),
+    Point("140M", "bfloat16", 2, zero_stage=3, offload="optimizer", lora="all", held_out=True),
 )
 
 _MAKE_MODEL = """

@@ -1,12 +1,14 @@
 """Public reports of host RAM use, as jobs that we can estimate."""
 
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import msgspec
 
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate.forecast import PHASES, forecast
+from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Engine, Job, Loading, Lora, Model, Training
 from safelaunch.policy.plan import make_plan
 
@@ -78,11 +80,15 @@ class Report:
         )
 
     @property
-    def estimate_gb(self) -> float:
+    def estimate(self) -> Span:
         """Of the reported phase for a snapshot, else the peak up to the end of that phase."""
         counted = forecast(self.job, {}).counted
         phases = [self.phase] if self.snapshot else PHASES[: PHASES.index(self.phase) + 1]
-        return max(counted[phase].likely for phase in phases if phase in counted) / GB
+        return reduce(Span.at_least, (counted[phase] for phase in phases if phase in counted))
+
+    @property
+    def estimate_gb(self) -> float:
+        return self.estimate.likely / GB
 
     @property
     def deepspeed_gb(self) -> float:
@@ -97,8 +103,8 @@ class Report:
 
     @property
     def is_refused(self) -> bool:
-        """On the RAM that the run had, or else on just what it used."""
-        budget = Budget(int((self.ram_gb or self.used_gb or 0) * GB), "the report's")
+        """On the RAM that the run had. Where that is not stated, on a tenth more than it used."""
+        budget = Budget(int((self.ram_gb or (self.used_gb or 0) * 1.1) * GB), "the report's")
         return make_plan(self.job, budget, share_weights="off").refuses
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from safelaunch.policy.estimate.advice import space_warnings
-from safelaunch.policy.estimate.amounts import load_dtype, trainable_parameters
+from safelaunch.policy.estimate.amounts import is_dtype_known, load_dtype, trainable_parameters
 from safelaunch.policy.estimate.forecast import Forecast, PhaseForecast
 from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
@@ -38,7 +38,7 @@ def _model_line(job: Job) -> str:
         return "unknown"
     bits = job.loading.quantised_bits or model.stored_bits
     dtype = f"{bits}-bit" if bits else load_dtype(job, model)
-    dtype += "" if bits or job.loading.dtype_known else " (a guess)"
+    dtype += "" if bits or is_dtype_known(job, model) else " (a guess)"
     return (
         f"{'' if model.exact else 'about '}{format_count(model.parameters)} parameters, from"
         f" {model.source}; loaded as {dtype};"

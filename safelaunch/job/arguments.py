@@ -13,7 +13,7 @@ _CONFIG_FLAGS = ("config", "config_file", "config_path", "cfg")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 # Flags that take several words. After any other, a second word is a positional argument.
 _LIST_ENDINGS = ("modules", "modules_to_save", "target", "targets", "fsdp", "files")
-_SWITCHES = ("use_peft", "use_cpu", "bf16", "fp16", "do_train", "deepspeed")
+_SWITCHES = ("use_peft", "use_cpu", "bf16", "fp16", "do_train")
 
 
 def _takes(key: str, word: str, taken: int) -> bool:
@@ -46,8 +46,9 @@ def split_arguments(words: Sequence[str]) -> tuple[dict[str, object], list[str]]
                 values[key] = parse_yaml(texts[0], key)
     # lm-evaluation-harness: --model_args pretrained=NAME,dtype=bfloat16
     for pair in ",".join(given.get("model_args", [])).split(","):
-        name, _, value = pair.partition("=")
-        values.setdefault(name, value)
+        name, equals, value = pair.partition("=")
+        if equals:
+            values.setdefault(name, value)
     return values, positional
 
 

@@ -64,7 +64,6 @@ def _deepspeed(config: Options, flags: Options, source: str) -> Engine:
     gather_keys = ("stage3_gather_16bit", "gather_16bit", "stage3_gather_fp16")
     gathers = config.flag(*(f"{_ZERO}{key}_weights_on_model_save" for key in gather_keys))
     precisions = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
-    bucket_is_auto = config.word(_ZERO + "reduce_bucket_size") == "auto"
     default = Engine()
     return Engine(
         name="deepspeed",
@@ -81,7 +80,6 @@ def _deepspeed(config: Options, flags: Options, source: str) -> Engine:
         loads_sharded=stage == 3,
         gathers_on_save=bool(flags.flag("zero3_save_16bit_model") if gathers is None else gathers),
         sub_group_size=count("sub_group_size", default.sub_group_size) or default.sub_group_size,
-        reduce_bucket_size=None if bucket_is_auto else count("reduce_bucket_size", 5 * 10**8),
         nvme_optimizer_buffers=count("offload_optimizer.buffer_count", 4),
         nvme_parameter_buffers=count("offload_param.buffer_count", 5)
         * count("offload_param.buffer_size", 10**8),
@@ -110,11 +108,15 @@ def _fsdp(trainer: Options, launcher: Options, cwd: Path, default_version: int) 
     state_dict = options.choice(*keys, among=kinds)
     options, keys = setting("version")
     version = 2 if (options.count(*keys, least=1) or default_version) > 1 else 1
+    for key in ("sharding_strategy", "reshard_after_forward"):
+        options, keys = setting(key)
+        words.add(options.word(*keys) or "")
     offload = "cpu" if "offload" in words or flag("offload_params", "cpu_offload") else None
     return Engine(
         name="fsdp",
         source=trainer.origin("fsdp", "fsdp_config") or launcher.origin("engine"),
         fsdp_version=version,
+        shards_within_node=bool(words & {"hybrid_shard", "hybrid_shard_zero2", "4", "5"}),
         optimizer_offload=offload,
         parameter_offload=offload,
         loads_sharded=flag("cpu_ram_efficient_loading"),

@@ -26,6 +26,7 @@ class Launch:
     settings: Options  # by the names of accelerate's flags, and `engine`
     has_launcher: bool = True
     guess: str | None = None  # why the number of ranks may be wrong
+    single_without_gpus: bool = False
 
 
 def _settings_in(environ: Mapping[str, str]) -> dict[str, object]:
@@ -83,6 +84,10 @@ def _accelerate(
         kind = "no"
     if kind == "fsdp":
         settings.add(_FSDP_DEFAULTS, "accelerate's defaults")
+    else:  # a section is exported only for its own distributed_type
+        config = {key: value for key, value in config.items() if not key.startswith("fsdp_")}
+    if kind != "deepspeed":
+        config.pop("zero3_init_flag", None)
     distributed = kind not in ("no", "multi_cpu")
     if distributed:  # only the single-process launcher exports `use_cpu`
         config.pop("use_cpu", None)
@@ -108,7 +113,9 @@ def _accelerate(
         guess = (
             f"any GPU here: planned for {processes} ranks, but without GPUs accelerate starts one"
         )
-    return Launch(max(processes // nodes, 1), nodes, settings, guess=guess)
+    return Launch(
+        max(processes // nodes, 1), nodes, settings, guess=guess, single_without_gpus=bool(guess)
+    )
 
 
 def _torchrun(flags: Options, settings: Options, environ: Mapping[str, str]) -> Launch:
@@ -154,7 +161,7 @@ def read_launch(
     command: Command, environ: Mapping[str, str], cwd: Path, problems: list[str]
 ) -> Launch:
     """Raises UsageError for an accelerate config that the launcher could not read either."""
-    settings = Options(problems).add(_settings_in(environ), "the environment")
+    settings = Options(problems).add(_settings_in(environ), "the environment", strict=False)
     flags = Options(problems).add(command.options, "the launcher's flags")
     if command.launcher == "accelerate":
         return _accelerate(command, settings, environ, cwd)
@@ -165,4 +172,6 @@ def read_launch(
     if Path(command.script).name in ("axolotl", "llamafactory-cli", "lmf", "trl"):
         ranks = device_count(environ)  # these start a launcher of their own
         return Launch(ranks or 1, 1, settings, guess=None if ranks else _RANKS_UNKNOWN)
-    return Launch(1, 1, settings, has_launcher=False)
+    is_python = Path(command.script).name.startswith("python")
+    guess = None if is_python else f"how many ranks {command.script} starts: planned for one"
+    return Launch(1, 1, settings, has_launcher=False, guess=guess)

@@ -40,6 +40,7 @@ class _Found:
     key: str
     value: object
     origin: str | Path
+    strict: bool
 
     @property
     def place(self) -> str:
@@ -62,23 +63,28 @@ class Options:
 
     def __init__(self, problems: list[str]) -> None:
         self.problems = problems
-        self._layers: list[tuple[dict[str, object], str | Path]] = []
+        self._layers: list[tuple[dict[str, object], str | Path, bool]] = []
 
-    def add(self, values: Mapping[Any, Any], origin: str | Path) -> "Options":
-        self._layers.append((dict(_flattened(values)), origin))
+    def add(
+        self, values: Mapping[Any, Any], origin: str | Path, *, strict: bool = True
+    ) -> "Options":
+        """Not `strict` where a name may mean something else, as in a script's flags."""
+        self._layers.append((dict(_flattened(values)), origin, strict))
         return self
 
     def add_weakest(self, values: Mapping[Any, Any], origin: str) -> None:
-        self._layers.insert(0, (dict(_flattened(values)), origin))
+        self._layers.insert(0, (dict(_flattened(values)), origin, False))
 
     def _find(self, keys: tuple[str, ...]) -> _Found | None:
-        for values, origin in reversed(self._layers):
+        for values, origin, strict in reversed(self._layers):
             for key in keys:
                 if key in values and values[key] is not UNKNOWN:
-                    return _Found(key, values[key], origin)
+                    return _Found(key, values[key], origin, strict)
         return None
 
     def _complain(self, found: _Found, expected: str) -> None:
+        if not found.strict or isinstance(found.value, dict) or "${" in str(found.value):
+            return  # a section of another schema, or OmegaConf's interpolation
         problem = f"{found.place}: {found.key} is {found.value!r:.60}, not {expected}"
         if problem not in self.problems:
             self.problems.append(problem)
@@ -88,7 +94,7 @@ class Options:
             self._complain(found, expected)
 
     def is_computed(self, *keys: str) -> bool:
-        return any(values.get(key) is UNKNOWN for values, _ in self._layers for key in keys)
+        return any(values.get(key) is UNKNOWN for values, *_ in self._layers for key in keys)
 
     def origin(self, *keys: str) -> str:
         return str(found.origin) if (found := self._find(keys)) else ""

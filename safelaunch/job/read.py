@@ -53,11 +53,16 @@ def _read_options(
         try:
             given.add(read_trainer_config(config_path), config_path)
         except UsageError as error:
-            problems.append(str(error))
-    given.add(values, "the script's arguments")
+            may_be_data = config_path.suffix == ".json" and len(words) > 1
+            problems += [] if may_be_data else [str(error)]
+    given.add(values, "the script's arguments", strict=False)
     script = read_script(path, given, environ) if path else Script()
+    if Path(command.script).name.partition(".")[0] == "trl":  # it freezes only as its flags say
+        script = Script(
+            may_freeze=False, mentions_lora=False, uses_trainer=True, makes_optimizer=False
+        )
     given.add_weakest(script.defaults, f"{command.script}'s defaults")
-    return given.add(script.settings, command.script), script
+    return given.add(script.settings, command.script, strict=False), script
 
 
 def _find_model(
@@ -97,7 +102,7 @@ def _with_order_of_calls(engine: Engine, launcher: Options, script: Script) -> E
 
 def _read_engine(options: Options, launch: Launch, script: Script, job: Job, cwd: Path) -> Engine:
     in_code = {k: v for k, v in script.settings.items() if k.startswith(_ENGINE_KEYS)}
-    launch.settings.add(in_code, job.script)
+    launch.settings.add(in_code, job.script, strict=False)
     fsdp_version = 1 if job.older_than("transformers", 5) else 2
     engine = read_engine(options, launch.settings, cwd, trainer_fsdp_version=fsdp_version)
     engine = replace(engine, source=engine.source.removeprefix(f"{cwd}/"))
@@ -117,7 +122,7 @@ def read_job(
         local_ranks=launch.local_ranks,
         nodes=launch.nodes,
         output_dir=output_dir or None,
-        ranks_known=launch.guess is None,
+        single_without_gpus=launch.single_without_gpus,
         has_launcher=launch.has_launcher,
         devices_here=device_count(environ),
         shm_free_bytes=free_bytes(Path("/dev/shm")),

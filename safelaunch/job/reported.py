@@ -19,7 +19,7 @@ def as_reported(job: Job, facts: AboutToTrain, rank: RankInfo | None) -> Job:
         TensorGroup(name, tuple(shape), *sizes) for name, shape, *sizes in facts.tensors
     )
     options, launcher = Options([]).add(facts.settings, _SOURCE), Options([])
-    script = Script(was_read=True, loads=1, may_freeze=False)
+    script = Script(was_read=True, loads=1, may_freeze=False, mentions_lora=False)
     script.uses_trainer = "save_strategy" in facts.settings
     engine = read_engine(options, launcher, Path(), trainer_fsdp_version=1)
     loading = read_loading(options, launcher, script, engine)
@@ -44,7 +44,7 @@ def as_reported(job: Job, facts: AboutToTrain, rank: RankInfo | None) -> Job:
             sequence_length=training.sequence_length or job.training.sequence_length,
             data_file_bytes=job.training.data_file_bytes,
         ),
-        ranks_known=True,
+        single_without_gpus=False,
         in_doubt=False,
         readable=True,
     )

@@ -22,7 +22,8 @@ _TRAINING_ARGUMENTS = re.compile(r"TrainingArguments$|^(SFT|DPO|GRPO|KTO|ORPO|PP
 _PREPARES_SHARDING = re.compile(
     rf"{_TRAINING_ARGUMENTS.pattern}|^(parse_args_(into|and)_\w+|HfDeepSpeedConfig|Init)$"
 )
-_FREEZING = re.compile(rb"(?i)(?<![a-z])(lora|peft|freeze|frozen|adapter)|requires_grad")
+_FREEZING = re.compile(rb"(?i)freeze|frozen(?!=|set)|requires_grad")
+_LORA = re.compile(rb"(?i)(?<![a-z])(lora|peft|adapter)")
 _TRAINING = re.compile(rb"Trainer|backward|[oO]ptim|\.fit\(|\.train\(|deepspeed")
 _LOAD_KEYWORDS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit")
 _PLACE_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only")
@@ -39,6 +40,7 @@ class Script:
     loads: int = 0  # calls of `from_pretrained` for the model, before training
     model_in_doubt: bool = False  # it names several, or loads on a condition that we cannot decide
     may_freeze: bool = True
+    mentions_lora: bool = True
     first_call: str | None = None  # "load", "arguments" or "accelerator", where the order is plain
     uses_trainer: bool = False
     makes_optimizer: bool = True
@@ -150,7 +152,8 @@ def _local_imports_may_freeze(nodes: list[ast.AST], folder: Path) -> bool:
         if os.path.isdir(folder / module.partition(".")[0]):
             return True  # a whole package of the user's, which we do not read
         with suppress(UsageError):
-            if _FREEZING.search(read_bytes(folder / f"{module}.py", MAX_SCRIPT_BYTES)):
+            source = read_bytes(folder / f"{module}.py", MAX_SCRIPT_BYTES)
+            if _FREEZING.search(source) or _LORA.search(source):
                 return True
     return False
 
@@ -202,6 +205,7 @@ def read_script(path: Path, options: Options, environ: Mapping[str, str]) -> Scr
     except (UsageError, SyntaxError, ValueError, RecursionError, MemoryError):
         return Script()
     script.makes_optimizer = b"optim" in source.lower()
+    script.mentions_lora = bool(_LORA.search(source))
     only_infers = bool(script.loads) and not _TRAINING.search(source)
     script.may_freeze = bool(_FREEZING.search(source)) or only_infers
     script.may_freeze |= _local_imports_may_freeze(nodes, path.parent)

@@ -19,13 +19,19 @@ _SEQUENCE = ("max_seq_length", "max_length", "sequence_len", "cutoff_len", "bloc
 _MOMENTS = (("8bit", 0.5), ("4bit", 0.25), ("adafactor", 0), ("sgd", 0), ("lomo", 0), ("lion", 1))
 
 
+def _is_llama_factory(options: Options) -> bool:
+    return bool(
+        options.raw("finetuning_type") or (options.raw("stage") and options.raw("template"))
+    )
+
+
 def _is_yaml_trainer(options: Options) -> bool:
     """axolotl or LLaMA-Factory, whose YAML says all that there is to know."""
-    return bool(options.raw("finetuning_type")) or options.origin("base_model").endswith("ml")
+    return _is_llama_factory(options) or options.origin("base_model").endswith("ml")
 
 
 def _precision(options: Options, launcher: Options) -> str | None:
-    if options.word("bf16") == "auto" or options.flag("bf16", "pure_bf16", "bfloat16"):
+    if options.word("bf16") in ("auto", "full") or options.flag("bf16", "pure_bf16", "bfloat16"):
         return "bfloat16"
     if options.flag("fp16"):
         return "float16"
@@ -65,8 +71,8 @@ def read_loading(options: Options, launcher: Options, script: Script, engine: En
 def _lora(options: Options, script: Script) -> Lora | None:
     method = options.word("finetuning_type", "adapter", "train_type", "peft_type")
     switch = options.flag(*_LORA_SWITCH)
-    if method:
-        switch = method.endswith(("lora", "dora"))
+    if method or _is_llama_factory(options):
+        switch = (method or "lora").endswith(("lora", "dora"))
     elif switch is None:
         # A rank alone turns LoRA on, except in axolotl and TRL, and where it is only a default.
         origin = options.origin(*_LORA_RANK)
@@ -74,7 +80,7 @@ def _lora(options: Options, script: Script) -> Lora | None:
     if not switch:
         return None
     targets = options.words("lora_target_modules", "lora_target", "target_modules")
-    by_default = not targets and options.raw("finetuning_type")
+    by_default = not targets and _is_llama_factory(options)
     if options.flag("lora_target_linear") or targets == ("all",) or by_default:
         targets = ("all-linear",)
     saved = options.words("lora_modules_to_save", "modules_to_save", "additional_target")
@@ -96,7 +102,8 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
         may_freeze = options.word("finetuning_type") == "freeze"
         may_freeze |= bool(options.raw("unfrozen_parameters"))
     else:
-        may_freeze = script.may_freeze and options.flag(*_LORA_SWITCH) is not False
+        lora_is_off = options.flag(*_LORA_SWITCH) is False and not options.is_computed("use_peft")
+        may_freeze = script.may_freeze or (script.mentions_lora and not lora_is_off)
     uses_trainer = script.uses_trainer or _is_yaml_trainer(options)
     uses_trainer |= bool(options.raw("save_strategy", "save_steps")) and not script.loads
     batches = options.count("gradient_accumulation_steps") or launcher.count(

@@ -1,7 +1,7 @@
 """A job, as far as host RAM is concerned. Readers fill these in; the estimate works from them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
 
@@ -23,12 +23,12 @@ class Model:
     exact: bool = True  # False: worked out from a config file, or a round figure
     name: str = ""
     stored_dtype: str | None = None
+    config_dtype: str | None = None  # which "auto" goes by, where there is one
     stored_bits: int | None = None  # of weights that were quantised before they were saved
     pickled: bool = False
     mappable: bool = True  # can be mapped from its files, without a copy
     largest_file_bytes: int | None = None
     tensors: tuple[TensorGroup, ...] = ()
-    hidden_size: int | None = None
     is_pipeline: bool = False  # several models, of which a script loads and trains only some
 
 
@@ -60,6 +60,7 @@ class Engine:
     zero_stage: int = 0
     fsdp_version: int = 1
     precision: str | None = None  # where the DeepSpeed file states it
+    shards_within_node: bool = False  # FSDP's hybrid strategies
     optimizer_offload: str | None = None  # cpu or nvme
     parameter_offload: str | None = None
     pins_optimizer: bool | None = None  # None: the installed version's default
@@ -67,9 +68,8 @@ class Engine:
     offloaded_share: float = 1.0  # of the optimizer, by ZeRO-Offload++'s `ratio`
     loads_sharded: bool | None = False  # zero.Init, or FSDP's efficient loading; None: it may
     gathers_on_save: bool = False  # ZeRO-3's 16-bit gather, or FSDP's full state dict
-    # DeepSpeed's defaults, in parameters. A bucket of None is "auto".
+    # DeepSpeed's defaults, in parameters.
     sub_group_size: int = 10**9
-    reduce_bucket_size: int | None = 5 * 10**8
     nvme_optimizer_buffers: int = 4
     nvme_parameter_buffers: int = 5 * 10**8
     nvme_parameters_in_cpu: int = 10**9
@@ -110,7 +110,7 @@ class Job:
     loading: Loading = Loading()
     engine: Engine = Engine()
     training: Training = Training()
-    ranks_known: bool = True
+    single_without_gpus: bool = False  # accelerate would ignore --num_processes there
     in_doubt: bool = False  # the script may train another model, or with another engine
     devices_here: int = 0  # GPUs on this machine, which may be a login node
     has_launcher: bool = True  # a launcher process, with torch imported, stays beside the ranks
@@ -122,6 +122,11 @@ class Job:
     @property
     def world_size(self) -> int:
         return self.local_ranks * self.nodes
+
+    @property
+    def without_gpus(self) -> "Job":
+        ranks = 1 if self.single_without_gpus else self.local_ranks
+        return replace(self, local_ranks=ranks, training=replace(self.training, on_cpu=True))
 
     @property
     def strategy(self) -> str:

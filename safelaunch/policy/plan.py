@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate import advice, weights
@@ -74,6 +74,28 @@ def _choices(job: Job, budget: Budget, share_weights: str) -> dict[str, list[int
     return {name: values for name, values in choices.items() if values}
 
 
+def _cannot_fit(
+    job: Job, budget: Budget, choices: dict[str, list[int]], measured: Sequence[Measured]
+) -> bool:
+    if job.model is None or not job.readable:
+        return False
+    if job.single_without_gpus:
+        job = replace(job, local_ranks=1)
+    strongest = forecast(job, {name: values[-1] for name, values in choices.items()}, measured)
+    return any(
+        phase.size.low > budget.bytes * (1 if phase.basis == "estimated" else _MEASURING_SLACK)
+        for phase in strongest.phases.values()
+        if phase.counts
+    )
+
+
+def _proven_choices(measured: Sequence[Measured]) -> dict[str, list[int]]:
+    """The loader settings with which an earlier run got through its training."""
+    survived = [m.adjustments for m in measured if m.phase == Phase.TRAIN and not m.cut_off]
+    last = survived[-1] if survived else {}
+    return {name: [last[name]] for name in (PREFETCH, LOADER_WORKERS) if name in last}
+
+
 def _is_enough(trial: Forecast, best: Forecast, budget_bytes: int, bound: str) -> bool:
     """Whether each phase fits, or else is about as small as the remedies can make it."""
     for name, size in trial.counted.items():
@@ -88,14 +110,16 @@ def make_plan(
     job: Job, budget: Budget, measured: Sequence[Measured] = (), *, share_weights: str = "auto"
 ) -> Plan:
     choices = _choices(job, budget, share_weights)
+    refuses = _cannot_fit(job, budget, choices, measured)
+    proven = _proven_choices(measured)
+    choices |= proven
     adjustments = {name: values[-1] for name, values in choices.items()}
-    strongest = forecast(job, adjustments, measured)
     # Give up the costliest remedies first.
     for name, values in reversed(choices.items()):
         if name == SHARE_WEIGHTS and share_weights == "on":
             continue
-        # Fewer workers can change the random draws, so only to escape certain death.
-        bound = "low" if name == LOADER_WORKERS else "likely"
+        # Fewer workers can change the random draws, so a mere likelihood is not reason enough.
+        bound = "low" if name == LOADER_WORKERS and name not in proven else "likely"
         best = forecast(job, adjustments, measured)
         others = {key: value for key, value in adjustments.items() if key != name}
         trials = (others, *({**others, name: value} for value in values))
@@ -104,18 +128,13 @@ def make_plan(
             for trial in trials
             if _is_enough(forecast(job, trial, measured), best, budget.bytes, bound)
         )
-    cannot_fit = any(
-        phase.size.low > budget.bytes * (1 if phase.basis == "estimated" else _MEASURING_SLACK)
-        for phase in strongest.phases.values()
-        if phase.counts
-    )
     return Plan(
         job=job,
         budget=budget,
         as_launched=forecast(job, {}, measured),
         adjusted=forecast(job, adjustments, measured),
         adjustments={name: adjustments[name] for name in choices if name in adjustments},
-        refuses=cannot_fit and job.model is not None and job.readable and job.ranks_known,
+        refuses=refuses,
         share_weights=share_weights,
     )
 

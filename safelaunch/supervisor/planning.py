@@ -1,7 +1,6 @@
 """The check before launch, and the plan that is made again when the script shows its model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Protocol
 
 from safelaunch.errors import RefusedError
@@ -19,7 +18,7 @@ from safelaunch.policy.plan import (
     ways_out,
 )
 from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH
-from safelaunch.protocol import Message
+from safelaunch.protocol import Message, Phase
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import format_size
@@ -58,7 +57,7 @@ class Planner:
         if not job.devices_here and not job.training.on_cpu:
             # It will train on the CPU, unless it has devices of a kind that we do not know.
             # That is reason enough for remedies and a warning, but not for a refusal.
-            self._plan = self._make_plan(replace(job, training=replace(job.training, on_cpu=True)))
+            self._plan = self._make_plan(job.without_gpus)
         self._has_warned = self._has_reported = False
         self._late_plans: dict[str, LatePlan] = {}
         self.summary = _need(self._plan)
@@ -69,8 +68,8 @@ class Planner:
 
     def check(self) -> dict[str, int]:
         """The adjustments that the job needs. Raises RefusedError if it cannot fit even so."""
-        if self._configured.refuses and self._plan.refuses and not self._force:
-            raise RefusedError("\n".join(refusal_lines(self._plan)))
+        if self._configured.refuses and not self._force:
+            raise RefusedError("\n".join(refusal_lines(self._configured)))
         self._warn_if_over(self._plan)
         for warning in space_warnings(self._plan.job):
             self._say(warning)
@@ -78,7 +77,16 @@ class Planner:
 
     def _warn_if_over(self, plan: Plan) -> None:
         phase = plan.adjusted.first_over(self._budget.bytes)
-        if phase is None or self._has_warned:
+        if self._has_warned:
+            return
+        if phase is None:
+            resume = plan.adjusted.phases.get(Phase.RESUME)
+            if resume and plan.job.training.saves and resume.size.likely > self._budget.bytes:
+                self._has_warned = True
+                size_text = format_size(resume.size.likely)
+                self._say(
+                    f"the job should fit, but resuming it may not: that takes about {size_text}"
+                )
             return
         self._has_warned = True
         size = plan.adjusted.counted[phase]

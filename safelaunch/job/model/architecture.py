@@ -18,10 +18,6 @@ _LEARNED_POSITIONS = ("gpt2", "gpt_neo", "gpt_bigcode", "opt", "bert", "roberta"
 _Matrix = tuple[str, int, int]  # name, outputs, inputs
 
 
-def hidden_size(config: Options) -> int | None:
-    return config.count(*_HIDDEN, *(f"text_config.{key}" for key in _HIDDEN), least=1)
-
-
 def _attention(config: Options, hidden: int) -> list[_Matrix]:
     heads = config.count(*_HEADS, least=1) or 1
     if latent := config.count("kv_lora_rank"):  # DeepSeek's latent attention

@@ -8,7 +8,7 @@ import msgspec
 
 from safelaunch.errors import UsageError
 from safelaunch.job.documents import as_mapping, read_json, read_text
-from safelaunch.job.model.architecture import hidden_size, tensors_from_config
+from safelaunch.job.model.architecture import tensors_from_config
 from safelaunch.job.model.safetensors_file import Tensor, read_header
 from safelaunch.job.model.tensors import dtype_name, group_tensors, main_dtype, quantised_bits
 from safelaunch.job.options import Options
@@ -62,14 +62,15 @@ def _weight_files(folder: Path) -> tuple[list[Path], _Totals]:
 def model_from_config(config: Options, source: str) -> Model:
     """With no parameters, if the config does not describe a transformer."""
     tensors = tensors_from_config(config)
+    dtype = dtype_name(config.word("dtype", "torch_dtype", "text_config.dtype"))
     return Model(
         parameters=sum(group.parameters for group in tensors),
         source=source,
         exact=False,
-        stored_dtype=dtype_name(config.word("dtype", "torch_dtype", "text_config.dtype")),
+        stored_dtype=dtype,
+        config_dtype=dtype,
         stored_bits=quantised_bits(config),
         tensors=tensors,
-        hidden_size=hidden_size(config),
     )
 
 

@@ -28,11 +28,18 @@ def pinned(block_bytes: Span) -> Span:
     return Span(block_bytes.low, pinned_bytes(block_bytes.likely), pinned_bytes(block_bytes.high))
 
 
+def _asked_dtype(job: Job) -> str:
+    return job.loading.dtype or ("float32" if job.older_than("transformers", 5) else "auto")
+
+
 def load_dtype(job: Job, model: Model) -> str:
-    dtype = job.loading.dtype or ("float32" if job.older_than("transformers", 5) else "auto")
-    if dtype == "auto":
-        return model.stored_dtype or "bfloat16"
+    if (dtype := _asked_dtype(job)) == "auto":
+        return model.config_dtype or model.stored_dtype or "bfloat16"
     return dtype
+
+
+def is_dtype_known(job: Job, model: Model) -> bool:
+    return job.loading.dtype_known and (_asked_dtype(job) != "auto" or bool(model.stored_dtype))
 
 
 def trainable_parameters(job: Job, model: Model) -> int:
@@ -52,7 +59,7 @@ class Amounts:
         self.job, self.model, self.adjustments = job, model, adjustments
         self.engine, self.training = job.engine, job.training
         self.ranks = job.local_ranks
-        self.node_share = 1 / job.nodes  # of whatever is sharded over all ranks
+        self.node_share = 1 if job.engine.shards_within_node else 1 / job.nodes  # of each shard
         self.tensors = shapes.tensors_of(model)
         self.largest_tensor = max(group.parameters // group.count for group in self.tensors)
 
@@ -69,7 +76,7 @@ class Amounts:
 
         self.dtype = load_dtype(job, model)
         self.width = exactly(BYTES_PER_PARAMETER[self.dtype])
-        if not job.loading.dtype_known or not (model.stored_dtype or job.loading.dtype != "auto"):
+        if not is_dtype_known(job, model):
             self.width = Span(
                 min(HALF_BYTES, self.width.likely),
                 self.width.likely,

@@ -82,15 +82,15 @@ def _estimate(job: Job, adjustments: Adjustments) -> Phases:
     return estimate(job, job.model, adjustments) if job.model and job.readable else {}
 
 
-def _bearing_on(phase: str, adjustments: Adjustments) -> dict[str, int]:
-    names = (remedy.name for remedy in REMEDIES if phase in remedy.phases)
-    return {name: adjustments[name] for name in names if name in adjustments}
+def _is_comparable(record: Measured, adjustments: Adjustments) -> bool:
+    names = (remedy.name for remedy in REMEDIES if record.phase in remedy.phases)
+    return all(record.adjustments.get(name) == adjustments.get(name) for name in names)
 
 
 def _carried_over(record: Measured, job: Job, adjustments: Adjustments, now: Span) -> Span:
     """A measurement moves by as much as the estimate does, when the adjustments differ."""
     size = (_BEYOND_A_KILL if record.cut_off else _RUN_TO_RUN) * record.peak_bytes
-    if _bearing_on(record.phase, record.adjustments) == _bearing_on(record.phase, adjustments):
+    if _is_comparable(record, adjustments):
         return size
     then = total(_estimate(job, record.adjustments).get(record.phase, []))
     change = now.likely - then.likely
@@ -125,6 +125,8 @@ def forecast(job: Job, adjustments: Adjustments, measured: Sequence[Measured] = 
     phases = {}
     for name in PHASES:
         records = [record for record in measured if record.phase == name]
+        # What was measured under these very adjustments has the last word.
+        records.sort(key=lambda record: _is_comparable(record, adjustments))
         if name in estimated or records:
             terms = tuple(estimated.get(name, ()))
             # A phase that a finished run never showed is one that the job does not have.

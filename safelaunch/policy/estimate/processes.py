@@ -12,6 +12,7 @@ from safelaunch.sizes import GIB, MIB
 LAUNCHER_BYTES = Span(0, 170 * MIB, 400 * MIB)
 IMPORTS_BYTES = Span(100 * MIB, 375 * MIB, 500 * MIB)
 DEEPSPEED_IMPORTS_BYTES = Span(0, 65 * MIB, 100 * MIB)
+COMPILER_BYTES = Span(0, 0, 3 * GIB)  # only until DeepSpeed's operators are in torch's cache
 FORKED_PROCESS_BYTES = Span(4 * MIB, 40 * MIB, 400 * MIB)  # the pages that it comes to write to
 # Not measured. Public reports show 1.5 to 3.7 GB of RSS for a rank that holds no weights.
 DEVICE_RUNTIME_BYTES = Span(0, 1 * GIB, 3 * GIB)
@@ -52,7 +53,9 @@ def _activations_size(amounts: Amounts) -> Span:
 
 def phases(amounts: Amounts) -> Phases:
     training, ranks = amounts.training, amounts.ranks
-    imports = IMPORTS_BYTES + DEEPSPEED_IMPORTS_BYTES * (amounts.engine.name == "deepspeed")
+    is_deepspeed = amounts.engine.name == "deepspeed"
+    imports = IMPORTS_BYTES + DEEPSPEED_IMPORTS_BYTES * is_deepspeed
+    compiler = Term("compiling DeepSpeed's operators", COMPILER_BYTES * is_deepspeed)
     started = [
         Term("the launcher", LAUNCHER_BYTES * amounts.job.has_launcher),
         Term("Python and its libraries", imports * ranks),
@@ -69,7 +72,7 @@ def phases(amounts: Amounts) -> Phases:
     preparing = FORKED_PROCESS_BYTES * training.data_processes * Span(0, 1, ranks)
     activations = _activations_size(amounts) * ranks * training.on_cpu
     return {
-        Phase.DATA: [*started, Term("processes that prepare the data", preparing)],
+        Phase.DATA: [*started, compiler, Term("processes that prepare the data", preparing)],
         Phase.LOAD: started,
         Phase.SETUP: started,
         Phase.RESUME: started,

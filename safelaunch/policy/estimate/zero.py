@@ -3,7 +3,6 @@
 from safelaunch.policy.estimate import weights
 from safelaunch.policy.estimate.amounts import ADAM_MOMENTS, FLOAT32_BYTES, Amounts
 from safelaunch.policy.estimate.terms import (
-    ALWAYS,
     POSSIBLY,
     PROBABLY,
     Phases,
@@ -116,7 +115,7 @@ def _reading(state: ZeroState) -> list[Term]:
         [
             Term(
                 "the checkpoint's optimizer state",
-                optimizer * (ALWAYS if state.offloads else PROBABLY),
+                optimizer * PROBABLY,
             )
         ],
     )
@@ -144,6 +143,9 @@ def phases(amounts: Amounts) -> Phases:
     sharded = state.stage == 3 and amounts.engine.loads_sharded
     reading_ranks = 1 if sharded else weights.loading_ranks(amounts)
     saving_weights = _saving_weights(state)
+    if saving_weights and amounts.job.older_than("transformers", 5):
+        # The safetensors of that time copies a shard even when it is on the host already.
+        saving_weights.append(weights.shard_being_saved(amounts, state.trainable_size))
     saving = fullest(
         scaled(saving_weights, weights.saving_certainty(amounts)), _saving_optimizer(state)
     )
