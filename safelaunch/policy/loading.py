@@ -13,6 +13,9 @@ USABLE_SHARE_OF_FREE_SPACE = 0.5
 MEASURED_COST_MARGIN = 1.25
 # Longer than a pause between two files, and far shorter than any collective's timeout.
 IDLE_TURN_S = 3.0
+# An idle holder may only be waiting for its own workers. Where one more copy would be fatal,
+# patience costs nothing.
+IDLE_TURN_WITHOUT_ROOM_S = 60.0
 # For a rank that waits by spinning. Half of NCCL's default timeout.
 LONGEST_TURN_AFTER_LOAD_S = 300.0
 
@@ -82,9 +85,10 @@ def may_start_turn(
     return cost_bytes + sum(holders_to_come_bytes) <= headroom_bytes * USABLE_SHARE_OF_HEADROOM
 
 
-def is_turn_stale(idle_s: float, since_load_s: float) -> bool:
+def is_turn_stale(idle_s: float, since_load_s: float, next_load_fits: bool) -> bool:
     """Whether the holder may be waiting, in a way that we cannot see, for a rank in the queue."""
-    return idle_s >= IDLE_TURN_S or since_load_s >= LONGEST_TURN_AFTER_LOAD_S
+    longest_idle_s = IDLE_TURN_S if next_load_fits else IDLE_TURN_WITHOUT_ROOM_S
+    return idle_s >= longest_idle_s or since_load_s >= LONGEST_TURN_AFTER_LOAD_S
 
 
 def positions_equal_everywhere(contents_by_rank: Sequence[Sequence[str]]) -> list[int]:

@@ -138,7 +138,7 @@ class LoadDesk:
         promised_bytes = sum(
             earlier.copy_bytes * max(0, decision.ranks_to_come)
             for (earlier, _), decision in self._decisions.items()
-            if not decision.share
+            if earlier.shareable and not decision.share
         )
         demand = policy.Demand(request.copy_bytes, ranks, self._headroom_bytes() - promised_bytes)
         wants_sharing = request.shareable and policy.wants_sharing(
@@ -163,7 +163,9 @@ class LoadDesk:
             )
             return None
         who = f"{demand.ranks} ranks share" if demand.ranks > 1 else "the rank maps"
-        self._say(f"{who} one copy of {name} ({size}), under {Path(next(iter(folders))).parent}")
+        first = next(place for place in places if place.folder == next(iter(folders)))
+        where = f"{Path(first.folder).parent}{', which counts as RAM' if first.in_memory else ''}"
+        self._say(f"{who} one copy of {name} ({size}); converted weights go to {where}")
         return Share(folders)
 
     def _scan_shared_memory(self, now_s: float) -> None:

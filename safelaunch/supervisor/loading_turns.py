@@ -129,12 +129,20 @@ class TurnQueue:
 
     def tick(self, now_s: float) -> None:
         self._now_s = now_s
-        for rank, holder in list(self.holders.items()):
+        for rank, holder in self.holders.items():
             holder.observe(self._activity_of(rank.pid), now_s)
-            since_load_s = 0.0 if holder.loaded_at_s is None else now_s - holder.loaded_at_s
-            if policy.is_turn_stale(now_s - holder.busy_at_s, since_load_s):
+        if self.waiting:
+            self._take_back_stale_turns()
+            self._admit()
+
+    def _take_back_stale_turns(self) -> None:
+        next_load_fits = (
+            self._cost_bytes(next(iter(self.waiting.values()))) <= self._headroom_bytes()
+        )
+        for rank, holder in list(self.holders.items()):
+            since_load_s = 0.0 if holder.loaded_at_s is None else self._now_s - holder.loaded_at_s
+            if policy.is_turn_stale(self._now_s - holder.busy_at_s, since_load_s, next_load_fits):
                 del self.holders[rank]
-        self._admit()
 
     def _cost_bytes(self, request: WantToLoad) -> int:
         return policy.load_cost_bytes(request.copy_bytes, self._measured_bytes.get(request))

@@ -66,7 +66,7 @@ def die_while_writing(writes):
         if writes <= 0 and os.fstat(descriptor).st_size:
             draft = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
             whole = {file.name: file.stat().st_mtime_ns for file in draft.parent.glob("*[!t]")}
-            (arguments.output / "killed.json").write_text(json.dumps(whole))
+            Path("killed.json").write_text(json.dumps(whole))
             os.kill(os.getpid(), 9)
         return real_write(descriptor, data)
 
@@ -130,7 +130,7 @@ import transformers.models.llama.modeling_llama  # noqa: E402, F401  (counts as 
 
 imports_bytes = private_bytes()
 report["imported_at_s"] = time.time()
-if arguments.die_after_writes and not (arguments.output / "killed.json").exists():
+if arguments.die_after_writes and not Path("killed.json").exists():
     die_while_writing(arguments.die_after_writes)
 train()
 (arguments.output / f"rank{rank}.json").write_text(json.dumps(report))

@@ -103,7 +103,7 @@ def first_to_load_dies():
             (arguments.folder / "died").touch(exist_ok=False)
         except FileExistsError:
             return storage
-        os.kill(os.getpid(), 9)
+        return os.kill(os.getpid(), 9)
 
     return float(torch.load(arguments.folder / "weights.pt", map_location=die_if_first)["w"].sum())
 
