@@ -1,5 +1,6 @@
 """Running real jobs, each in a cgroup of its own, and checking that they leave nothing behind."""
 
+import atexit
 import json
 import os
 import secrets
@@ -87,7 +88,7 @@ class Running:
             self._cgroup = JobCgroup.create(f"test-{self._mark}", limit_bytes or 1 << 62)
         except OSError:
             assert limit_bytes is None, "this test needs the right to make a cgroup"
-        environ = os.environ | {
+        self.environ = os.environ | {
             "PATH": f"{Path(python or sys.executable).parent}:{os.environ['PATH']}",
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
@@ -95,24 +96,29 @@ class Running:
             "TORCH_EXTENSIONS_DIR": str(CACHE / "torch-extensions"),
             "TEST_JOB_MARK": self._mark,
         }
+        self.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every process compiles us anew
         self._stdout, self._stderr = self.temp / "stdout", self.temp / "stderr"
         also_first = popen.pop("preexec_fn", lambda: None)
 
         def prepare():
-            if self._cgroup:
-                self._cgroup.join()
+            self.enter_cgroup()
             also_first()
 
+        atexit.register(self.close)  # for a test that fails before it has finished the job
         self._began_s = time.monotonic()
         with open(self._stdout, "wb") as stdout, open(self._stderr, "wb") as stderr:
             streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
             self.process = subprocess.Popen(
                 list(map(str, argv)),
                 cwd=cwd,
-                env=environ | {name: str(value) for name, value in (env or {}).items()},
+                env=self.environ | {name: str(value) for name, value in (env or {}).items()},
                 preexec_fn=prepare,
                 **streams | popen,
             )
+
+    def enter_cgroup(self):
+        if self._cgroup:
+            self._cgroup.join()
 
     def stderr(self):
         return self._stderr.read_text(errors="replace")
@@ -161,6 +167,7 @@ class Running:
             self.close()
 
     def close(self):
+        atexit.unregister(self.close)
         for process in self.processes():
             with suppress(psutil.Error):
                 process.kill()
@@ -203,7 +210,7 @@ def tiny_model():
     if not folder.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         draft = tempfile.mkdtemp(dir=CACHE)
-        run([sys.executable, JOBS / "make_model.py", draft], CACHE).ok()
+        run([sys.executable, ROOT / "demo" / "make_model.py", draft], CACHE).ok()
         Path(draft).chmod(0o755)
         with suppress(OSError):  # another worker was first
             os.rename(draft, folder)

@@ -4,6 +4,8 @@ The samples are read in a forked child, as a loader worker would read them, so t
 state, cache or counter of the script's is disturbed.
 """
 
+import fcntl
+import gc
 import hashlib
 import json
 import os
@@ -11,26 +13,32 @@ import random
 import select
 import signal
 import stat
+import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 _SAMPLES = 16
+_SLOW_READ_S = 0.1  # for two samples; then we read no more than those
 _TIMEOUT_S = 30
+
+Collate = Callable[[list[Any]], Any]
 
 
 @dataclass(frozen=True)
 class DataFacts:
     length: int | None = None
-    fingerprint: str | None = None  # None where it could not be taken, or would not repeat
+    fingerprints: dict[str, str] = field(default_factory=dict)  # only those that would repeat
     is_random: bool | None = None
     is_streaming: bool = False
 
     def description(self, name: str) -> dict[str, str]:
-        facts = {f"the {name}'s length": self.length, f"the {name}'s content": self.fingerprint}
-        return {key: str(value) for key, value in facts.items() if value is not None}
+        facts = {part: f"#{digest}" for part, digest in self.fingerprints.items()}
+        if self.length is not None:
+            facts["length"] = str(self.length)
+        return {f"the {name}'s {part}": value for part, value in facts.items()}
 
 
 def _digest(value: Any) -> str:
@@ -49,57 +57,64 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(",".join(parts).encode(errors="replace")).hexdigest()[:16]
 
 
-def _seeded(seed: int, read: Callable[[], Any]) -> tuple[str, bool]:
+def _seeded(read: Callable[[], Any]) -> tuple[str, bool]:
     """The digest of what `read` returns, and whether it drew from a global generator."""
     import numpy
     import torch
 
     def states() -> str:
-        return _digest([random.getstate(), numpy.random.get_state(), torch.get_rng_state()])
+        return _digest([hash(random.getstate()), numpy.random.get_state(), torch.get_rng_state()])
 
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    random.seed(0)
+    numpy.random.seed(0)
+    torch.default_generator.manual_seed(0)
     before = states()
     return _digest(read()), states() != before
 
 
-def _look(dataset: Any, length: int, collate: Callable[[list[Any]], Any] | None) -> list[Any]:
-    indices = sorted({(length - 1) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
+def _look(dataset: Any, length: int, collate: Collate | None) -> dict[str, Any]:
+    def reader(samples: int) -> Callable[[], list[Any]]:
+        indices = sorted({(length - 1) * sample // (samples - 1) for sample in range(samples)})
+        return lambda: [dataset[index] for index in indices]
 
-    def fetch() -> list[Any]:
-        return [dataset[index] for index in indices]
+    read_ends = reader(2)
+    ends, is_random = _seeded(read_ends)
+    began_s = time.monotonic()
+    if _seeded(read_ends)[0] != ends:  # it has a generator of its own
+        return {"is_random": True}
+    fingerprints = {"first or last sample": ends}
+    if time.monotonic() - began_s < _SLOW_READ_S:
+        fingerprints["content"], is_random = _seeded(reader(_SAMPLES))
+    if collate and not is_random:
+        try:
+            first, second = (_seeded(lambda: collate(read_ends())) for _ in range(2))
+        except Exception:
+            return {"fingerprints": fingerprints}
+        is_random = first[1] or first != second
+    return {"fingerprints": fingerprints, "is_random": is_random}
 
-    fingerprint, fetch_draws = _seeded(0, fetch)
-    if _seeded(0, fetch)[0] != fingerprint:  # it has a generator of its own
-        return [None, True]
-    if fetch_draws or collate is None:
-        return [fingerprint, fetch_draws]
-    try:
-        first, second = (_seeded(0, lambda: collate(fetch())) for _ in range(2))
-    except Exception:
-        return [fingerprint, None]
-    return [fingerprint, first[1] or first != second]
 
-
-def _detach_from_parent() -> None:
-    """Keep the child from printing, and from moving the parent's position in its open files."""
+def _detach_from_parent(keep: int) -> None:
+    """The child must not print, move the parent's position in a file, or speak on its sockets."""
     import torch
 
-    for name in os.listdir("/proc/self/fd"):
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {keep, nowhere}:
         with suppress(OSError):
-            mode = os.lstat(f"/proc/self/fd/{name}").st_mode
-            if stat.S_ISREG(os.fstat(int(name)).st_mode) and not mode & stat.S_IWUSR:
-                copy = os.open(f"/proc/self/fd/{name}", os.O_RDONLY)
-                os.lseek(copy, os.lseek(int(name), 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(copy, int(name))
+            is_write_only = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+            mode = os.fstat(descriptor).st_mode
+            if descriptor <= 2 or is_write_only or stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
+                os.dup2(nowhere, descriptor)
+            elif stat.S_ISREG(mode):
+                copy = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+                os.lseek(copy, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(copy, descriptor)
                 os.close(copy)
-    for stream in (0, 1, 2):
-        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    gc.disable()  # collecting would touch, and so copy, every object of the parent's
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
 
 
-def _in_child(work: Callable[[], list[Any]]) -> list[Any] | None:
+def _in_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     reading, writing = os.pipe()
     with open(reading, "rb", buffering=0) as answer:
         try:
@@ -108,7 +123,7 @@ def _in_child(work: Callable[[], list[Any]]) -> list[Any] | None:
                 pid = os.fork()
             if pid == 0:
                 try:
-                    _detach_from_parent()
+                    _detach_from_parent(keep=writing)
                     os.write(writing, json.dumps(work()).encode())
                 finally:
                     os._exit(0)
@@ -120,17 +135,16 @@ def _in_child(work: Callable[[], list[Any]]) -> list[Any] | None:
     with suppress(OSError):
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
-    return list(json.loads(text)) if text else None
+    return dict(json.loads(text)) if text else {}
 
 
-def probe(dataset: Any, collate: Callable[[list[Any]], Any] | None = None) -> DataFacts:
+def probe(dataset: Any, collate: Collate | None = None) -> DataFacts:
     from torch.utils.data import IterableDataset
 
     if isinstance(dataset, IterableDataset) or hasattr(dataset, "_ex_iterable"):
         return DataFacts(is_streaming=True)  # reading a stream may consume it
     try:
         length = len(dataset)
-        fingerprint, is_random = _in_child(lambda: _look(dataset, length, collate)) or (None, None)
+        return DataFacts(length, **_in_child(lambda: _look(dataset, length, collate)))
     except (TypeError, OSError):
         return DataFacts()
-    return DataFacts(length, fingerprint, is_random)

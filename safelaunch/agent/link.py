@@ -7,7 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-from safelaunch.protocol import RANK_VARIABLE, Message, Notice, Phase, Progress, decode, encode
+from safelaunch.protocol import (
+    RANK_VARIABLE,
+    REQUEST_MARK,
+    Message,
+    Notice,
+    Phase,
+    Progress,
+    decode,
+    encode,
+)
 from safelaunch.protocol.process import Hello, RankInfo, Welcome
 
 Answer = TypeVar("Answer", bound=Message)
@@ -86,11 +95,14 @@ class Link:
         return info
 
     def tell(self, message: Message) -> None:
+        self._send(encode(message))
+
+    def _send(self, line: bytes) -> None:
         if (connection := self._socket) is None:
             return
         try:
             with self._send_lock:
-                connection.sendall(encode(message), socket.MSG_NOSIGNAL)
+                connection.sendall(line, socket.MSG_NOSIGNAL)
         except OSError:
             self.close()
 
@@ -99,7 +111,7 @@ class Link:
         if (connection := self._socket) is None:
             return None
         with self._ask_lock:
-            self.tell(request)
+            self._send(REQUEST_MARK + encode(request))
             line = b""
             try:
                 while not line.endswith(b"\n") and (chunk := connection.recv(1 << 16)):

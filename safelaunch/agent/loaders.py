@@ -6,7 +6,7 @@ from typing import Any
 
 from safelaunch.agent.hooks import on_import, stepping_aside, wrap
 from safelaunch.agent.link import link
-from safelaunch.protocol.training import LoaderMade
+from safelaunch.protocol.training import LoaderStarts
 
 _TORCH_DEFAULT_PREFETCH = 2
 
@@ -36,7 +36,6 @@ def _adjust(arguments: dict[str, Any]) -> None:
     prefetch = min(prefetch, link.adjustments.get("prefetch", prefetch))
     if workers:
         arguments.update(num_workers=workers, prefetch_factor=prefetch)
-        link.tell(LoaderMade(workers, prefetch, fewest))
     else:
         arguments.update(num_workers=0, prefetch_factor=None, multiprocessing_context=None)
 
@@ -53,8 +52,18 @@ def _make_loader(original: Callable[..., None], /, *args: Any, **kwargs: Any) ->
     original(*args, **kwargs)
 
 
+def _start_loader(original: Callable[..., Any], loader: Any) -> Any:
+    with stepping_aside("the loader remedies"):
+        if loader.num_workers:
+            fewest = _fewest_workers(vars(loader))
+            link.tell(LoaderStarts(loader.num_workers, loader.prefetch_factor, fewest))
+    return original(loader)
+
+
+def _hook(module: Any) -> None:
+    wrap(module.DataLoader, "__init__", _make_loader)
+    wrap(module.DataLoader, "__iter__", _start_loader)
+
+
 def install() -> None:
-    on_import(
-        "torch.utils.data.dataloader",
-        lambda module: wrap(module.DataLoader, "__init__", _make_loader),
-    )
+    on_import("torch.utils.data.dataloader", _hook)

@@ -28,11 +28,8 @@ class _Parser(argparse.ArgumentParser):
 def _with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
     """A journal knows what the files cannot show: an unfinished save, and the number of ranks."""
     path = os.path.realpath(verdict.path)
-    records: list[Saved | SaveBegan] = [
-        record
-        for history in histories
-        for record in (*history.saves_at(path), *filter(None, [history.unfinished.get(path)]))
-    ]
+    records: list[Saved | SaveBegan] = [save for each in histories for save in each.saves_at(path)]
+    records += [each.unfinished[path] for each in histories if path in each.unfinished]
     if verdict.problem or not records:
         return verdict
     latest = max(records, key=lambda record: record.time_s)

@@ -61,14 +61,13 @@ def launch(request: Request) -> int:
             f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "
             f"and {containment.summary}\nestimate: {planner.summary}"
         )
-        stands_back = MANY_NODES if job.nodes > 1 else None
-        if stands_back:
-            say(f"there will be no retry or resume: {stands_back}")
         outputs = Outputs(journal, say)
         if job.output_dir:
             outputs.note(Path(os.path.realpath(job.output_dir)))
         run = RunContext(
             settings, hints, journal, Vault(journal, say), outputs, say, console.report
         )
+        if job.nodes > 1:
+            run.stand_back(MANY_NODES)
         machinery = Machinery(runtime, tree, signals, containment, planner)
-        return Supervisor(run, machinery, command, environ, stands_back).supervise(planned)
+        return Supervisor(run, machinery, command, environ).supervise(planned)

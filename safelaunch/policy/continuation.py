@@ -115,7 +115,7 @@ def choose(
     """Whether a launch continues the earlier run that it matches."""
     if past is None:
         return Choice(False, "--resume finds no earlier run of this command" if resume else None)
-    if fresh and not is_requeue:
+    if past.stood_back or (fresh and not is_requeue):
         return Choice(False)
     if past.opened and past.opened.format > FORMAT_VERSION:
         return Choice(False, refusal="a newer safelaunch began this run: upgrade, or use --fresh")

@@ -1,5 +1,6 @@
 """What a run's records add up to."""
 
+import math
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
@@ -15,8 +16,11 @@ class History:
         self.opened: records.RunOpened | None = None
         self.launches: list[records.Launched] = []
         self.outcome: str | None = None  # None while it runs, and after a crash
+        self.stood_back: str | None = None
         self.attempts = 0
+        self.attempt_is_open = False
         self.first_attempt_s = 0.0
+        self.attempt_began_s = math.inf
         self.last_alive_s = 0.0  # the last sign of an attempt
         self.endings: list[records.AttemptEnded] = []
         self.adjustments: dict[str, int] = {}
@@ -42,14 +46,19 @@ class History:
             case records.Launched():
                 self.launches.append(record)
                 self.outcome = None
+            case records.StoodBack():
+                self.stood_back = record.reason
             case records.LaunchEnded():
                 self.outcome = record.outcome
             case records.AttemptBegan():
                 self.attempts += 1
+                self.attempt_is_open = True
+                self.attempt_began_s = record.time_s
                 self.first_attempt_s = self.first_attempt_s or record.time_s
                 self.adjustments = record.adjustments
             case records.AttemptEnded():
                 self.endings.append(record)
+                self.attempt_is_open = False
                 self.adjustments = record.next_adjustments
             case records.OutputSeen():
                 self.outputs.setdefault(record.path, frozenset(record.names_before))

@@ -37,7 +37,6 @@ class Outcome:
     usage: Usage
     peak_bytes_by_phase: Mapping[str, int]
     limit: Budget
-    stands_back: str | None = None
     model_folder: str | None = None
     refusal: str = ""
 

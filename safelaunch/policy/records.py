@@ -47,6 +47,12 @@ class LaunchEnded(Record, tag="launch_ended", frozen=True):
     outcome: str
 
 
+class StoodBack(Record, tag="stood_back", frozen=True):
+    """We cannot see the whole job, so what we know of its saves is not to be acted on."""
+
+    reason: str
+
+
 class OutputSeen(Record, tag="output_seen", frozen=True):
     path: str
     names_before: list[str]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from safelaunch.protocol import Phase
+from safelaunch.sizes import MIB
 
 # Adjustments are what the remedies have set so far, by remedy name. They last for the run.
 Adjustments = Mapping[str, int]
@@ -12,6 +13,8 @@ SHARE_WEIGHTS = "share_weights"
 CONCURRENT_LOADS = "concurrent_loads"
 PREFETCH = "prefetch"
 LOADER_WORKERS = "loader_workers"
+
+_WORTH_AN_ATTEMPT_BYTES = 32 * MIB  # a job's peak varies by about this much from run to run
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Usage:
     prefetch: int = 0  # batches that each loader worker fetches ahead
     loader_workers: int = 0  # per rank, of loaders whose data order does not depend on them
     fewest_loader_workers: int = 0  # some loaders cannot do without a worker
+    copy_bytes: int = 0  # of the largest model that the ranks loaded
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class Change:
     text: str
 
 
+def _share(usage: Usage) -> int | None:
+    saved_bytes = (usage.unshared_copies - 1) * usage.copy_bytes
+    return 1 if saved_bytes >= _WORTH_AN_ATTEMPT_BYTES else None
+
+
 def _fewer_workers(usage: Usage) -> int | None:
     workers = usage.loader_workers
     if workers <= usage.fewest_loader_workers:
@@ -54,16 +63,18 @@ def _plural(count: int, noun: str, ending: str = "s") -> str:
     return f"{count} {noun}{'' if count == 1 else ending}"
 
 
-_WHILE_LOADERS_RUN = frozenset({Phase.TRAIN, Phase.EVALUATE, Phase.SAVE, Phase.FINAL})
+_AFTER_LOADING = frozenset(
+    {Phase.SETUP, Phase.RESUME, Phase.TRAIN, Phase.EVALUATE, Phase.SAVE, Phase.FINAL}
+)
 
 # In the order in which they are tried: those that cannot alter a result come first.
 REMEDIES = (
     Remedy(
         name=SHARE_WEIGHTS,
-        phases=_WHILE_LOADERS_RUN | {Phase.LOAD, Phase.SETUP, Phase.RESUME},
+        phases=_AFTER_LOADING | {Phase.LOAD},
         saves="a copy of the weights for each rank",
         costs="node-local disk for one converted copy",
-        next_value=lambda usage: 1 if usage.unshared_copies > 1 else None,
+        next_value=_share,
         describe=lambda _: "sharing one copy of the weights between the ranks",
     ),
     Remedy(
@@ -76,7 +87,7 @@ REMEDIES = (
     ),
     Remedy(
         name=PREFETCH,
-        phases=_WHILE_LOADERS_RUN,
+        phases=_AFTER_LOADING | {Phase.DATA},
         saves="the batches that wait in each worker's queue",
         costs="less slack when fetching is uneven",
         next_value=lambda usage: 1 if usage.prefetch > 1 else None,
@@ -84,7 +95,7 @@ REMEDIES = (
     ),
     Remedy(
         name=LOADER_WORKERS,
-        phases=_WHILE_LOADERS_RUN,
+        phases=_AFTER_LOADING | {Phase.DATA},
         saves="each worker's process and what it has copied or cached",
         costs="slower fetching; other random draws, if fetching or collating makes any",
         next_value=_fewer_workers,

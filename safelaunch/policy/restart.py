@@ -21,14 +21,13 @@ def obstacle_to_restart(
     history: History,
     hints: ScriptHints,
     *,
-    stands_back: str | None,
     ranks_reported: bool,
     has_good_checkpoint: bool,
     has_checkpoint_dir: bool,
     retries_were_asked_for: bool,
 ) -> str | None:
-    if stands_back:
-        return stands_back
+    if history.stood_back:
+        return history.stood_back
     if retries_were_asked_for:
         return None
     reason = why_loop_cannot_resume(history, hints, has_checkpoint_dir)

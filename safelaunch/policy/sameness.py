@@ -28,7 +28,7 @@ def differences(recorded: Mapping[str, str], now: Mapping[str, str]) -> list[str
     """A fact that only one side has is no difference: a library adds some, a probe may fail."""
     return [
         f"{name} is not the same"
-        if "content" in name or "#" in (value[:1], now[name][:1])
+        if "#" in (value[:1], now[name][:1])
         else f"{name} was {value} and is now {now[name]}"
         for name, value in recorded.items()
         if now.get(name, value) != value

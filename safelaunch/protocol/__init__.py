@@ -15,6 +15,7 @@ ATTEMPT_VARIABLE = "SAFELAUNCH_ATTEMPT"
 RANK_VARIABLE = "SAFELAUNCH_RANK_PROCESS"
 SOCKET_NAME = "socket"
 LIFELINE_NAME = "lifeline"
+REQUEST_MARK = b"?"  # begins the line of a request, so that even an unexpected one gets an answer
 
 
 class Phase:
@@ -39,7 +40,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Proceed(Message):
-    """The answer to a request that only had to be recorded first."""
+    """Go on: the answer to a request that only had to be recorded, or that we cannot help with."""
 
 
 @dataclass(frozen=True)

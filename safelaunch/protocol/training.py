@@ -40,7 +40,7 @@ class ModelSaved(Message):
 
 
 @dataclass(frozen=True)
-class LoaderMade(Message):
+class LoaderStarts(Message):
     workers: int
     prefetch: int
     fewest_workers: int  # equal to `workers` where the data's order depends on them

@@ -28,7 +28,9 @@ from safelaunch.supervisor.tree import ProcessTree
 
 _TICK_S = 0.05
 _SILENCE_WORTH_A_LINE_S = 120
-# For what outlives the launcher: a tracker's upload, or a rank that saves on SIGTERM.
+# What outlives the launcher gets a moment to end by itself, as a `tee` does, and then SIGTERM
+# and time for an upload or a save.
+_STRAGGLER_FLUSH_S = 0.5
 _STRAGGLER_GRACE_S = 30
 
 
@@ -48,7 +50,6 @@ class Attempt:
         machinery: Machinery,
         adjustments: Adjustments,
         handed: tuple[Saved, str] | None,
-        stands_back: str | None,
     ) -> None:
         self._run = run
         self._machinery = machinery
@@ -63,8 +64,9 @@ class Attempt:
             headroom_bytes=self._memory.headroom_bytes,
             say=run.say,
         )
-        others = (self._roster.handle, machinery.planner.handle)
-        self._desks = Desks(run, adjustments, handed, loads, self._is_tight, stands_back, others)
+        self._desks = Desks(
+            run, adjustments, handed, loads, self._is_tight, self._roster, machinery.planner
+        )
         self._oom_kills_before = self._memory.oom_counter().kills
         self._oom_kills = 0
         self._last_oom_kill_s: float | None = None
@@ -151,7 +153,7 @@ class Attempt:
             return self._evidence(-signal.SIGKILL, over_limit=self._largest_rank())
         # Waiting for the launcher would cost seconds, and bury the cause under its traceback.
         # Under `none` the command may be a shell script that deals with the failure itself.
-        may_cut_short = self._run.settings.launcher != "none" and not self._desks.stands_back
+        may_cut_short = self._run.settings.launcher != "none" and not self._run.history.stood_back
         if may_cut_short and any(map(was_killed, self._roster.failures())):
             evidence = self._evidence(launcher_status=1)
             if diagnose(evidence).cause in (Cause.OUT_OF_MEMORY, Cause.KILLED):
@@ -181,13 +183,19 @@ class Attempt:
         )
 
     def _let_stragglers_finish(self, server: Server) -> None:
-        deadline_s = time.monotonic() + _STRAGGLER_GRACE_S
+        if not self._empties_within(server, _STRAGGLER_FLUSH_S):
+            self._tree.send(signal.SIGTERM)
+            self._empties_within(server, _STRAGGLER_GRACE_S)
+
+    def _empties_within(self, server: Server, timeout_s: float) -> bool:
+        deadline_s = time.monotonic() + timeout_s
         self._tree.reap()
-        if self._is_impatient or not self._tree.send(signal.SIGTERM):
-            return
-        while self._tree.members() and time.monotonic() < deadline_s and not self._is_impatient:
+        while self._tree.members():
+            if self._is_impatient or time.monotonic() > deadline_s:
+                return False
             self._listen(server, 0.01)
             self._tree.reap()
+        return True
 
     def _is_tight(self) -> bool:
         ran_out = any(each.cause == Cause.OUT_OF_MEMORY for each in self._run.history.endings)
@@ -203,7 +211,6 @@ class Attempt:
             usage=self._desks.usage(),
             peak_bytes_by_phase=dict(self._peak_bytes_by_phase),
             limit=self._memory.limit,
-            stands_back=self._desks.stands_back,
             model_folder=self._desks.notes.model_folder,
             refusal=refusal,
         )

@@ -52,10 +52,6 @@ class CallDesk:
     def calls_begun(self, rank: Rank) -> int:
         return self._calls_begun[rank.number]
 
-    def trains_twice_at_once(self, rank: Rank) -> bool:
-        others = (each for each in self._training if each is not rank and each.is_connected)
-        return any(other.number == rank.number for other in others)
-
     def was_warned(self, call: int) -> bool:
         return any(each.cannot_resume for each in self._run.history.calls.get(call, {}).values())
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from safelaunch.journal import Journal
 from safelaunch.policy.history import History
+from safelaunch.policy.records import StoodBack
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings
 from safelaunch.supervisor.outputs import Outputs
@@ -24,3 +25,9 @@ class RunContext:
     @property
     def history(self) -> History:
         return self.journal.history
+
+    def stand_back(self, reason: str) -> None:
+        """From here on we neither retry this run, nor resume it, nor move its files."""
+        if not self.history.stood_back:
+            self.journal.append(StoodBack(reason), durable=True)
+            self.say(f"there will be no retry or resume: {reason}")

@@ -1,10 +1,11 @@
 """Routes each message of an attempt to the part that answers it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedies import Adjustments, Usage
 from safelaunch.protocol import Message, Proceed
+from safelaunch.protocol.loading import WantToLoad
 from safelaunch.protocol.process import RankInfo
 from safelaunch.protocol.training import (
     LoadState,
@@ -18,14 +19,16 @@ from safelaunch.protocol.training import (
 )
 from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.guard import DifferentJobError
 from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.loops import LoopDesk
 from safelaunch.supervisor.notes import NoteDesk
+from safelaunch.supervisor.planning import Planner
+from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.saves import SaveDesk
 from safelaunch.supervisor.server import Rank
 
 MANY_NODES = "the job spans several nodes, which cannot yet agree on a checkpoint"
-_TWO_TRAININGS = "the command runs several trainings at once, which we cannot tell apart"
 _RESUME_REQUESTS = (
     LoadState
     | LoopBegins
@@ -37,8 +40,6 @@ _RESUME_REQUESTS = (
     | TrainEnding
 )
 
-Handler = Callable[[Rank, Message], bool]
-
 
 class Desks:
     def __init__(
@@ -48,16 +49,19 @@ class Desks:
         handed: tuple[Saved, str] | None,
         loads: LoadDesk,
         is_memory_tight: Callable[[], bool],
-        stands_back: str | None,
-        others: Sequence[Handler],
+        roster: Roster,
+        planner: Planner,
     ) -> None:
         self.loads = loads
-        self.stands_back = stands_back  # why we neither resume nor retry this job
+        self._roster = roster
+        self._training: dict[int, Rank] = {}  # by rank number
         self._run = run
+        self._copy_bytes = 0
         self._calls = CallDesk(run, adjustments, is_memory_tight)
         self.notes = NoteDesk(run, self._calls)
         self._handlers = [
-            *others,
+            roster.handle,
+            planner.handle,
             self.notes.handle,
             self._calls.handle,
             SaveDesk(run.journal, run.vault, self._calls, run.say).handle,
@@ -66,32 +70,48 @@ class Desks:
         ]
 
     def handle(self, rank: Rank, message: Message) -> None:
-        if isinstance(message, RankInfo) and message.world_size > message.local_world_size:
-            self._stand_back(MANY_NODES)
-        elif isinstance(message, TrainBegins) and self._calls.trains_twice_at_once(rank):
-            self._stand_back(_TWO_TRAININGS)
-        if self.stands_back and isinstance(message, _RESUME_REQUESTS):
+        if isinstance(message, WantToLoad):
+            self._copy_bytes = max(self._copy_bytes, message.copy_bytes)
+        if reason := self._reason_to_stand_back(rank, message):
+            self._run.stand_back(reason)
+        if self._run.history.stood_back and isinstance(message, _RESUME_REQUESTS):
             rank.answer(Proceed())
             return
         try:
             any(handler(rank, message) for handler in self._handlers)
-        except OSError as error:
-            if not isinstance(message, SaveBegins | SaveEnded | SaveSealed | TrainEnded):
-                raise
-            # The save then counts as unfinished, and a retry takes the one before.
-            self._run.say(f"cannot follow a save: {error}")
+        except DifferentJobError:
+            raise
+        except Exception as error:
+            self._step_aside(rank, message, f"{type(error).__name__}: {error}")
+
+    def _step_aside(self, rank: Rank, message: Message, error: str) -> None:
+        """A failure of ours must neither end a healthy job, nor let a resume go wrong."""
+        if isinstance(message, TrainBegins | LoadState | LoopBegins):
+            if any(not save.is_adopted for save in self._run.history.saves.values()):
+                raise DifferentJobError(f"stopping, since we cannot tell where to resume: {error}")
+            self._run.stand_back(f"we lost track of the training ({error})")
+        self._run.say(f"going on without following {type(message).__name__}: {error}")
+        if rank.awaits_answer:
             rank.answer(Proceed())
 
-    def _stand_back(self, reason: str) -> None:
-        if not self.stands_back:
-            self.stands_back = reason
-            self._run.say(f"there will be no retry or resume: {reason}")
+    def _reason_to_stand_back(self, rank: Rank, message: Message) -> str | None:
+        if isinstance(message, RankInfo) and message.world_size > message.local_world_size:
+            return MANY_NODES
+        if isinstance(message, TrainBegins | LoopBegins):
+            earlier = self._training.get(rank.number, rank)
+            self._training[rank.number] = rank
+            if earlier is not rank and earlier.is_connected:
+                return "the command runs several trainings at once, which we cannot tell apart"
+        if isinstance(message, SaveBegins) and rank.step and self._roster.is_short_of_ranks():
+            return "some of the job's ranks do not run under this safelaunch"
+        return None
 
     def usage(self) -> Usage:
         loaders = self.notes.loaders
         reducible = [loader for loader in loaders if loader.workers > loader.fewest_workers]
         largest = max(reducible, key=lambda loader: loader.workers, default=None)
         return Usage(
+            copy_bytes=self._copy_bytes,
             unshared_copies=self.loads.unshared_copies,
             concurrent_loads=self.loads.concurrent_loads,
             prefetch=max((loader.prefetch for loader in loaders), default=0),

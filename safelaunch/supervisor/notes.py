@@ -6,7 +6,7 @@ from pathlib import Path
 from safelaunch.policy.records import TrackerRun
 from safelaunch.protocol import Message, Notice, Phase, Proceed
 from safelaunch.protocol.training import (
-    LoaderMade,
+    LoaderStarts,
     ModelSaved,
     OutputFolder,
     TrackerOpened,
@@ -20,7 +20,7 @@ from safelaunch.supervisor.server import Rank
 
 class NoteDesk:
     def __init__(self, run: RunContext, calls: CallDesk) -> None:
-        self.loaders: set[LoaderMade] = set()
+        self.loaders: set[LoaderStarts] = set()
         self.model_folder: str | None = None
         self._run = run
         self._calls = calls
@@ -31,7 +31,7 @@ class NoteDesk:
         match message:
             case Notice():
                 run.say(message.text)
-            case LoaderMade():
+            case LoaderStarts():
                 self.loaders.add(message)
             case ModelSaved() if rank.number == 0:
                 self.model_folder = message.path

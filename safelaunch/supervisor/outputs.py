@@ -1,7 +1,6 @@
 """The job's output folders: what was there before the run, and clearing what it left."""
 
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,10 +18,6 @@ class Outputs:
         self._journal = journal
         self._history = journal.history
         self._say = say
-        self._attempt_began_s = time.time()
-
-    def attempt_begins(self) -> None:
-        self._attempt_began_s = time.time()
 
     def note(self, folder: Path) -> None:
         """Record what the folder held before this run wrote to it."""
@@ -34,7 +29,10 @@ class Outputs:
     def _is_older(self, path: Path) -> bool:
         """A script may write to its folder before we learn which one that is."""
         born_s = birth_time_s(path)
-        return born_s is None or born_s < self._attempt_began_s
+        is_attempts = (
+            self._history.attempt_is_open and born_s and born_s > self._history.attempt_began_s
+        )
+        return not is_attempts
 
     def warn_of_foreign_checkpoints(self, folder: Path, started_from: str | None) -> None:
         first_step = step_of(Path(started_from)) or 0 if started_from else -1

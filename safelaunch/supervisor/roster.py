@@ -85,6 +85,10 @@ class Roster:
             ranks = [rank for rank in job if rank.parent_pid not in pids]
         return list({rank.number: rank for rank in ranks}.values())
 
+    def is_short_of_ranks(self) -> bool:
+        ranks = self.ranks()
+        return any(rank.world_size > len(ranks) for rank in ranks)
+
     def as_failure(self, rank: Rank) -> Failure:
         life = self._lives[rank]
         return Failure(

@@ -32,14 +32,12 @@ class Supervisor:
         machinery: Machinery,
         command: Command,
         environ: Mapping[str, str],
-        stands_back: str | None,
     ) -> None:
         self._run = run
         self._history = run.history
         self._machinery = machinery
         self._command = command
         self._environ = environ
-        self._stands_back = stands_back
         self._retries_without_progress = 0
 
     def supervise(self, planned: remedies.Adjustments) -> int:
@@ -47,17 +45,13 @@ class Supervisor:
         adjustments = remedies.merged(planned, self._history.adjustments)
         changes = remedies.describe(adjustments)
         if self._history.attempts:
-            self._run.vault.forget_deleted_folders()
-            # After an orderly end, saves that we cannot see are already in the journal.
-            until_s = math.inf if self._history.attempts > len(self._history.endings) else 0
-            lines = self._settle(until_s) + self._clear(self._history.last_alive_s + _UNRECORDED_S)
-            self._run.say("\n".join(["continuing the last run of this command", *lines]))
+            self._take_over()
         while True:
             progress_before = self._history.progress()
             outcome = self._attempt(adjustments, changes)
             lines = explain(outcome)
             if outcome.diagnosis.cause != Cause.SUCCESS:
-                lines += self._settle(until_s=math.inf)
+                lines += self._settle()
             adjustments = remedies.merged(adjustments, self._machinery.planner.late_adjustments)
             decision = self._decide(
                 outcome, adjustments, self._history.progress() > progress_before
@@ -69,6 +63,14 @@ class Supervisor:
             self._run.report("\n".join(lines + self._clear(until_s=math.inf)))
             if stop_signal := self._machinery.signals.pending_stop():
                 return self._stop_between_attempts(stop_signal)
+
+    def _take_over(self) -> None:
+        """Tidy up after an earlier launch, whose supervisor may have been killed."""
+        history = self._history
+        self._run.vault.forget_deleted_folders()
+        lines = self._settle(look_for_unseen_saves=history.attempt_is_open)
+        lines += self._clear(history.last_alive_s + _UNRECORDED_S * history.attempt_is_open)
+        self._run.say("\n".join(["continuing the last run of this command", *lines]))
 
     def _attempt(self, adjustments: dict[str, int], changes: list[str]) -> Outcome:
         run, history = self._run, self._history
@@ -84,31 +86,30 @@ class Supervisor:
             run.say(f"to make it fit: {', '.join(changes)}")
         checkpoint = latest[1] if latest else None
         run.journal.append(records.AttemptBegan(adjustments, changes, checkpoint))
-        run.outputs.attempt_begins()
         script_args = list(self._command.script_args)
         if handed:
             run.vault.keep(handed[0])
             script_args = with_resume_flag(script_args, run.hints, handed[1])
-        argv = launcher_argv(self._command, restarts_are_ours=not self._stands_back) + script_args
+        argv = (
+            launcher_argv(self._command, restarts_are_ours=not self._history.stood_back)
+            + script_args
+        )
         seed = history.opened.seed if history.opened else 0
         runtime_folder = self._machinery.runtime.folder
         environ = job_environment(self._environ, runtime_folder, number, seed, checkpoint)
-        return Attempt(run, self._machinery, adjustments, handed, self._stands_back).run(
-            argv, environ
-        )
+        return Attempt(run, self._machinery, adjustments, handed).run(argv, environ)
 
     @staticmethod
     def _own(found: tuple[Saved, str] | None) -> tuple[Saved, str] | None:
         return None if found is None or found[0].is_adopted else found
 
-    def _settle(self, until_s: float) -> list[str]:
-        if folder := self._run.settings.checkpoint_dir:
-            since_s = self._history.first_attempt_s
-            record_unseen_saves(self._run.journal, Path(os.path.realpath(folder)), since_s, until_s)
+    def _settle(self, look_for_unseen_saves: bool = True) -> list[str]:
+        if look_for_unseen_saves and (folder := self._run.settings.checkpoint_dir):
+            record_unseen_saves(self._run.journal, Path(os.path.realpath(folder)))
         return self._run.vault.settle()
 
     def _clear(self, until_s: float) -> list[str]:
-        if self._stands_back or self._own(self._run.vault.latest_good()):
+        if self._history.stood_back or self._own(self._run.vault.latest_good()):
             return []
         return self._run.outputs.clear_leftovers(until_s)
 
@@ -121,7 +122,6 @@ class Supervisor:
         obstacle = obstacle_to_restart(
             self._history,
             run.hints,
-            stands_back=outcome.stands_back,
             ranks_reported=bool(outcome.phases),
             has_good_checkpoint=run.vault.latest_good() is not None,
             has_checkpoint_dir=run.settings.checkpoint_dir is not None,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from safelaunch.protocol import Message, Phase, decode, encode
+from safelaunch.protocol import REQUEST_MARK, Message, Phase, decode, encode
 from safelaunch.protocol.process import RankInfo
 
 _ANSWER_TIMEOUT_S = 5  # only a stopped process leaves its socket's buffer full
@@ -23,6 +23,7 @@ class Rank:
         self.phase = Phase.DATA
         self.step: int | None = None
         self.is_connected = True
+        self.awaits_answer = False
         self.unread = b""
 
     @property
@@ -34,6 +35,7 @@ class Rank:
         return self.info.world_size if self.info else 1
 
     def answer(self, message: Message) -> None:
+        self.awaits_answer = False
         with suppress(OSError):
             self.connection.sendall(encode(message), socket.MSG_NOSIGNAL)
 
@@ -70,9 +72,10 @@ class Server:
         *lines, rank.unread = (rank.unread + data).split(b"\n")
         for line in lines:
             try:
-                message = decode(line)
+                message = decode(line.removeprefix(REQUEST_MARK))
             except ValueError:  # a signal handler's message cut into another
                 continue
+            rank.awaits_answer |= line.startswith(REQUEST_MARK)
             yield rank, message
 
     def close(self) -> None:

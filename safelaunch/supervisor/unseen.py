@@ -11,6 +11,7 @@ from safelaunch.journal import Journal
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved
 from safelaunch.protocol.training import Trait
 
+_CLOCK_GRAIN_S = 0.02  # file times come from a clock that lags by up to a tick
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".safetensors")
 
 
@@ -34,8 +35,8 @@ def _is_whole(path: Path, previous: Saved | None) -> bool:
     )
 
 
-def record_unseen_saves(journal: Journal, folder: Path, since_s: float, until_s: float) -> None:
-    """Journal what was written between these times: whole saves, and a last one that is torn."""
+def record_unseen_saves(journal: Journal, folder: Path) -> None:
+    """Journal what the latest attempt wrote: whole saves, and a last one that is torn."""
     history = journal.history
     if (
         any(Trait.UNSEEN_SAVE not in save.traits for save in history.saves.values())
@@ -48,7 +49,9 @@ def record_unseen_saves(journal: Journal, folder: Path, since_s: float, until_s:
         for path in paths
         if is_checkpoint(path) or (path.suffix in _STATE_SUFFIXES and path.is_file())
     )
-    new = [path for written_s, path in written if since_s <= written_s <= until_s]
+    new = [
+        path for written_s, path in written if written_s >= history.attempt_began_s - _CLOCK_GRAIN_S
+    ]
     for path in new:
         previous = next(iter(history.candidates(LOOP_CALL)), None)
         files = take_manifest(path)

@@ -150,7 +150,9 @@ class Vault:
     def settle(self) -> list[str]:
         """After a failure: leave nothing torn where a script would find it. Returns what we did."""
         history = self._history
-        lines = []
+        lines: list[str] = []
+        if history.stood_back:
+            return lines
         for began in list(history.unfinished.values()):
             path = Path(began.path)
             if began.is_private:

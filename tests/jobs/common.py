@@ -1,12 +1,22 @@
 """What the test jobs share: data, a record of the steps taken, and SIGKILLs at chosen places."""
 
+import gc
 import hashlib
 import json
 import os
 import signal
+import sys
 from pathlib import Path
 
-import torch
+# Imports are most of a test's time. transformers pulls in every optional library that it finds,
+# so hide those that the command line gives no reason for.
+for library in ("datasets", "deepspeed", "mlflow", "peft", "wandb"):
+    word = {"datasets": "trl_job", "peft": "lora"}.get(library, library)
+    if word not in " ".join([os.path.basename(sys.argv[0]), *sys.argv[1:]]):
+        sys.modules[library] = None
+gc.set_threshold(1_000_000)
+
+import torch  # noqa: E402
 
 RANK = int(os.environ.get("RANK", 0))
 

@@ -25,6 +25,7 @@ accelerator = Accelerator(cpu=True, project_config=project)
 model = torch.nn.Sequential(
     torch.nn.Linear(600, 600), torch.nn.Dropout(0.2), torch.nn.Linear(600, 1)
 )
+common.fault("load")
 optimizer = torch.optim.AdamW(model.parameters())
 scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5)
 data = torch.randn(STEPS_PER_EPOCH * 2 * accelerator.num_processes, 600)

@@ -34,6 +34,9 @@ class Faults(transformers.TrainerCallback):
         common.fault(f"step-{stage}{state.global_step + 1}")
         common.note_step(f"{stage}{state.global_step + 1}")
 
+    def on_epoch_end(self, args, state, control, **kwargs):
+        common.fault(f"epoch-end-{state.global_step}")
+
     def on_step_end(self, args, state, control, **kwargs):
         if "extra-save" in shape and state.epoch == 1:
             control.should_save = True

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Before anything that needs it, so that no other package picks the version.
+TORCH := torch==2.13.0
+OLD_STACK := accelerate==0.27.2 transformers==4.40.2 peft==0.10.0
+
+export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
+
+.PHONY: demo test test-fast lint bench
+
+demo: .venv/has-demo
+	$(BIN)/python demo/story.py
+
+test: .venv/has-test .venv-old/has-old-stack
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+
+test-fast: .venv/has-test
+	$(BIN)/pytest --quiet tests/unit tests/e2e/test_endings.py
+
+lint: .venv/has-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/has-test
+	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.estimate
+
+.PRECIOUS: %/has-torch
+%/has-torch:
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(TORCH)
+	touch $@
+
+.venv/has-demo .venv/has-test .venv/has-lint: .venv/has-%: pyproject.toml .venv/has-torch
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+.venv-old/has-old-stack: pyproject.toml .venv-old/has-torch
+	.venv-old/bin/pip install --quiet $(OLD_STACK) --editable .
+	touch $@

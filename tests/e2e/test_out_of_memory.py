@@ -1,0 +1,65 @@
+"""Real OOM kills, by the real kernel."""
+
+import filecmp
+import sys
+
+import pytest
+
+from safelaunch.sizes import MIB
+from tests import harness
+from tests.e2e.support import DIRECT, made
+
+SHORT_BY_BYTES = 300 * MIB
+
+
+def demo_job():
+    script = [harness.ROOT / "demo" / "train.py", "--model_name_or_path", harness.tiny_model()]
+    return [*harness.ddp_flags(2), *script, "--output_dir", "out"]
+
+
+def test_a_job_that_the_kernel_kills_finishes_under_safelaunch(tmp_path, cgroups):
+    reference, dead, ours = (made(tmp_path / name) for name in ("reference", "dead", "ours"))
+    limit_bytes = harness.plain(demo_job(), reference).ok().peak_bytes - SHORT_BY_BYTES
+
+    plain = harness.plain(demo_job(), dead, limit_bytes=limit_bytes)
+    assert (plain.status, plain.oom_kills > 0) == (1, True)
+    assert "exitcode: -9" in plain.stderr
+
+    run = harness.safelaunch(demo_job(), ours, limit_bytes=limit_bytes).ok()
+    first = harness.journal_records(ours, "attempt_ended")[0]
+    assert f"rank {first['rank']} ran out of host RAM while training, after step" in run.said
+    assert "the limit is that of cgroup" in run.said
+    assert "the kernel counted" in run.said
+    assert "attempt 2 resumes from out/checkpoint-14, using 2 loader workers per rank" in run.said
+    assert filecmp.cmp(ours / "out/model.safetensors", reference / "out/model.safetensors", False)
+
+
+HOG = "import sys; held = [bytes([1]) * 2**20 for _ in range(400)]; print('survived')"
+
+
+def test_with_no_progress_and_no_remedy_it_stops_with_advice(tmp_path, cgroups):
+    run = harness.safelaunch(["--memory-limit", "100M", "--force", *DIRECT, "-c", HOG], tmp_path)
+    assert (run.status, run.stdout) == (137, "")
+    assert "the kernel counted 1 OOM kill" in run.said
+    assert "not retrying: no remedy is left" in run.said
+    assert "give it more than 100 MiB" in run.said
+    assert len(harness.journal_records(tmp_path, "attempt_began")) == 1
+
+
+def test_an_oom_kill_of_a_child_is_seen_through_a_shell_script(tmp_path, cgroups):
+    command = ["--launcher", "none", "bash", "-c", '"$0" -I -c "$1"; exit 1', sys.executable, HOG]
+    run = harness.safelaunch(["--memory-limit", "100M", "--force", *command], tmp_path)
+    assert run.status == 137
+    assert "ran out of host RAM" in run.said
+
+
+@pytest.mark.parametrize("held_mib, status", [(400, 137), (20, 0)])
+def test_without_a_cgroup_safelaunch_enforces_the_limit(tmp_path, cgroups, held_mib, status):
+    hog = f"import signal; held = bytes([1]) * {held_mib} * 2**20; {status} and signal.pause()"
+    hide_cgroups = 'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"'
+    private = ["unshare", "--mount", "--propagation", "private", "sh", "-c", hide_cgroups, "sh"]
+    command = ["safelaunch", "--memory-limit", "100M", "--force", *DIRECT, "-c", hog]
+    run = harness.Running([*private, *command], tmp_path).finish()
+    assert run.status == status, run.stderr
+    assert "safelaunch enforces it by watching" in run.said
+    assert ("safelaunch ended the attempt at that limit" in run.said) == bool(status)

@@ -1,0 +1,93 @@
+import os
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from safelaunch.journal import Journal, parse, read_history
+from safelaunch.policy import continuation, records
+from safelaunch.policy.history import History
+
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "journal-format-1.jsonl"
+
+
+def test_format_1_opens_whole():
+    data = FORMAT_1.read_bytes()
+    found, damaged_lines = parse(data)
+    assert (len(found), damaged_lines) == (data.count(b"\n"), 0)
+    assert {type(record) for record in found} == set(records.Record.__subclasses__())
+    history = History(found)
+    assert history.opened.format == 1
+    assert [ending.cause for ending in history.endings] == ["killed", "killed", "success"]
+    assert history.candidates(0)[0].step == 12
+
+
+def test_a_journal_cut_at_any_byte_keeps_its_whole_lines_and_takes_more(tmp_path):
+    lines = FORMAT_1.read_bytes().splitlines(keepends=True)
+    data = b"".join(sorted(lines, key=len)[:3])
+    path = tmp_path / "journal.jsonl"
+    for size_bytes in range(len(data)):
+        path.write_bytes(data[:size_bytes])
+        journal = Journal(path, os.open(path, os.O_WRONLY | os.O_APPEND), pytest.fail)
+        journal.append(records.LaunchEnded("last"))
+        journal.close()
+        *before, last = parse(path.read_bytes())[0]
+        assert before == parse(data)[0][: data[: size_bytes + 1].count(b"\n")]
+        assert last.outcome == "last"
+
+
+def test_a_flipped_digit_is_not_believed():
+    line = next(each for each in FORMAT_1.read_bytes().splitlines() if b'"step":4' in each)
+    assert parse(line.replace(b'"step":4', b'"step":5')) == ([], 1)
+
+
+def test_odd_values_come_back_as_they_were(tmp_path):
+    path = tmp_path / "journal.jsonl"
+    journal = Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), pytest.fail)
+    callbacks = {1: {"Best/1": {"loss": float("inf")}}}
+    save = records.Saved(
+        1, os.fsdecode(b"/out/\xff\n"), 0, 4, 2, {"a": (1, 2)}, "", callbacks=callbacks
+    )
+    journal.append(save)
+    journal.close()
+    assert msgspec.structs.replace(read_history(path).saves[1], time_s=0.0) == save
+
+
+def test_a_full_disk_costs_only_the_file(tmp_path):
+    (tmp_path / "journal.jsonl").touch()
+    said = []
+    journal = Journal(tmp_path / "journal.jsonl", os.open("/dev/full", os.O_WRONLY), said.append)
+    journal.append(records.LaunchEnded("success"))
+    journal.close()
+    assert journal.history.outcome == "success"
+    assert "No space left on device" in said[0]
+
+
+def test_ports_addresses_and_node_ranks_are_no_part_of_a_runs_identity():
+    def key(options, *words, task=None):
+        return continuation.run_key("/work", options, ["x.py", *words], task, None)
+
+    assert key({"main_process_port": "1", "machine_rank": "0"}, "--master-port", "5") == key({})
+    others = [key({"num_processes": "2"}), key({}, "--lr=1"), key({}, task="3")]
+    assert len({key({}), *others}) == 4
+
+
+@pytest.mark.parametrize(
+    "outcome, continues",
+    [
+        (None, True),
+        ("terminated", True),
+        ("out_of_memory", True),
+        ("different_job", True),
+        ("success", False),
+        ("script_error", False),
+        ("interrupted", False),
+    ],
+)
+def test_which_endings_the_same_command_continues(outcome, continues):
+    past = History([records.Launched(1, "host", "digest", {})])
+    past.outcome = outcome
+    rest = {"is_requeue": False, "fresh": False, "script_digest": "digest", "has_checkpoint": True}
+    choice = continuation.choose(past, resume=False, **rest)
+    assert (choice.continues, "--resume" in (choice.notice or "")) == (continues, not continues)
+    assert continuation.choose(past, resume=True, **rest).continues

@@ -1,0 +1,123 @@
+"""Two ranks' saves, played to the desk that follows them, with a kill wherever the test stops."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from safelaunch.journal import Journal
+from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed
+from safelaunch.supervisor.saves import SaveDesk
+from safelaunch.supervisor.vault import Vault
+from tests.unit.fake_checkpoints import TRAINER, write_checkpoint
+
+RANKS = [SimpleNamespace(number=number, world_size=2, answer=lambda _: None) for number in (0, 1)]
+
+
+class Run:
+    def __init__(self, folder):
+        path = folder / "state/run/journal.jsonl"
+        path.parent.mkdir(parents=True)
+        self.said = []
+        self.out = folder / "out"
+        self.journal = Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), self.said.append)
+        self.vault = Vault(self.journal, self.said.append)
+        calls = SimpleNamespace(call_of=lambda _: 0, private_folders=[], was_warned=lambda _: False)
+        self.desk = SaveDesk(self.journal, self.vault, calls, self.said.append)
+
+    def save(self, step, finishing_ranks=RANKS, fill=b"a"):
+        folder = self.out / f"checkpoint-{step}"
+        key = f"{step}{fill}"
+        for rank in RANKS:
+            self.desk.handle(rank, SaveBegins(key, str(folder), step))
+        write_checkpoint(folder, TRAINER, fill)
+        for rank in finishing_ranks:
+            self.desk.handle(rank, SaveEnded(key))
+            self.desk.handle(rank, SaveSealed(key))
+        return folder
+
+    def resume_point(self):
+        self.vault.settle()
+        found = self.vault.newest_good(0)
+        return found and Path(found[1])
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = Run(tmp_path)
+    yield run
+    run.journal.close()
+
+
+@pytest.mark.parametrize("rotate", [shutil.rmtree, lambda path: (path / "optimizer.pt").unlink()])
+def test_rank_0_rotates_while_rank_1_is_still_saving(run, rotate):
+    old = run.save(4)
+    run.save(8, finishing_ranks=RANKS[:1])
+    rotate(old)
+    assert run.resume_point() == old
+    assert os.listdir(run.out) == ["checkpoint-4"]
+
+
+def test_only_the_latest_torn_save_is_kept(run):
+    run.save(4, finishing_ranks=[])
+    run.resume_point()
+    run.save(8, finishing_ranks=[])
+    assert run.resume_point() is None
+    assert os.listdir("out.set-aside") == ["checkpoint-8"]
+
+
+def test_a_torn_save_over_someone_elses_files_is_never_deleted(run):
+    write_checkpoint(run.out / "checkpoint-4", [*TRAINER, "theirs.json"])
+    run.save(4, finishing_ranks=[])
+    run.resume_point()
+    run.save(8, finishing_ranks=[])
+    run.resume_point()
+    assert Path("out.set-aside/checkpoint-4/theirs.json").exists()
+
+
+def test_a_torn_save_over_the_last_good_one_leaves_it_whole(run):
+    weights = (run.save(4) / "model.safetensors").read_bytes()
+    run.save(4, finishing_ranks=[], fill=b"b")
+    assert (run.resume_point() / "model.safetensors").read_bytes() == weights
+
+
+def test_a_checkpoint_that_another_experiment_wrote_over_is_left_alone(run):
+    older, newer = run.save(4), run.save(8)
+    write_checkpoint(newer, TRAINER, fill=b"b")
+    assert run.resume_point() == older
+    assert sorted(os.listdir(newer)) == sorted(TRAINER)
+
+
+def test_one_twin_at_a_time_and_none_after_the_run(run):
+    older, newer = run.save(4), run.save(8)
+    assert [(each / "model.safetensors").stat().st_nlink for each in (older, newer)] == [1, 2]
+    run.vault.release_all()
+    assert os.listdir(run.journal.folder) == ["journal.jsonl"]
+
+
+def test_a_deleted_output_folder_is_not_brought_back(run):
+    run.save(4)
+    shutil.rmtree(run.out)
+    run.vault.forget_deleted_folders()
+    assert run.resume_point() is None
+
+
+def test_without_hard_links_it_says_so_and_still_resumes(run, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    assert run.save(4) == run.resume_point()
+    assert "cannot hard-link checkpoints in out" in run.said[0]
+
+
+def test_on_a_full_disk_the_twin_makes_room_for_the_next_save(run, monkeypatch):
+    old = run.save(4)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    run.save(8, finishing_ranks=[])
+    assert (old / "model.safetensors").stat().st_nlink == 1
+    assert "too full" in run.said[0]
