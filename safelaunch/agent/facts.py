@@ -61,6 +61,7 @@ def _report(models: Sequence[Any], accelerator: Any, settings: dict[str, Any]) -
     _reported_accelerators.add(accelerator)
     groups: dict[tuple[str, tuple[int, ...]], list[Any]] = {}
     by_dtype: Counter[str] = Counter()
+    devices: set[str] = set()
     trainable = 0
     for model in models:
         for name, parameter in model.named_parameters():
@@ -68,6 +69,7 @@ def _report(models: Sequence[Any], accelerator: Any, settings: dict[str, Any]) -
                 continue
             shape = _shape(parameter)
             group = groups.setdefault((_INDEX.sub("", name), shape), [name, list(shape), 0, 0])
+            devices.add(parameter.device.type)
             group[2] += 1
             group[3] += math.prod(shape)
             trainable += math.prod(shape) * parameter.requires_grad
@@ -78,6 +80,7 @@ def _report(models: Sequence[Any], accelerator: Any, settings: dict[str, Any]) -
         **_engine_settings(accelerator),
         **settings,
         "dtype": by_dtype.most_common(1)[0][0],
+        "device_map": "gpu" if devices - {"cpu", "meta"} else "cpu",
         "use_peft": hasattr(models[0], "peft_config"),
         "load_in_4bit": getattr(models[0], "is_loaded_in_4bit", False),
         "load_in_8bit": getattr(models[0], "is_loaded_in_8bit", False),

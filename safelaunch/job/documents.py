@@ -148,7 +148,7 @@ def parse_hjson(text: str, name: str) -> object:
         try:
             import hjson  # type: ignore[import-untyped]
 
-            return hjson.loads(text)
+            return hjson.loads(text) or None  # it takes an empty file for an empty object
         except (ImportError, ValueError, LookupError, OverflowError, RecursionError):
             # Hjson takes most slips for unquoted text, and complains lines later.
             raise strict_error from None

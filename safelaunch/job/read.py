@@ -109,12 +109,10 @@ def _read_engine(options: Options, launch: Launch, script: Script, job: Job, cwd
     return _with_order_of_calls(engine, launch.settings, script)
 
 
-def read_job(
-    command: Command, *, environ: Mapping[str, str], cwd: Path, parameters: int | None
+def _read(
+    command: Command, launch: Launch, environ: Mapping[str, str], cwd: Path, parameters: int | None
 ) -> Job:
-    """Raises UsageError only for a config file that the launcher could not read either."""
-    problems: list[str] = []
-    launch = read_launch(command, environ, cwd, problems)
+    problems = launch.settings.problems
     options, script = _read_options(command, environ, cwd, problems)
     output_dir = expand_home(options.text("output_dir") or "", environ)
     job = Job(
@@ -149,7 +147,9 @@ def read_job(
     in_doubt = script.model_in_doubt and not parameters
     if in_doubt and model:
         guesses.append(f"which of its models {job.script} trains: planned for {model.name}")
-    if options.is_computed("deepspeed", "fsdp") and job.engine.name == "torch":
+    zero = "deepspeed.zero_optimization"
+    unseen_engine = options.is_computed("deepspeed", "fsdp") and job.engine.name == "torch"
+    if unseen_engine or options.is_computed(zero, f"{zero}.stage"):
         guesses.append(
             f"the DeepSpeed or FSDP settings that {job.script} works out: planned for none"
         )
@@ -162,3 +162,15 @@ def read_job(
         notes=tuple(problem.removeprefix(f"{cwd}/") for problem in problems),
         guesses=tuple(filter(None, guesses)),
     )
+
+
+def read_job(
+    command: Command, *, environ: Mapping[str, str], cwd: Path, parameters: int | None
+) -> Job:
+    """Raises UsageError only for a config file that the launcher could not read either."""
+    launch = read_launch(command, environ, cwd, problems=[])
+    try:
+        return _read(command, launch, environ, cwd, parameters)
+    except Exception as error:  # a job needs no estimate to run
+        note = f"going on without an estimate: {type(error).__name__}: {error}"
+        return Job(command.script, launch.local_ranks, launch.nodes, notes=(note,), readable=False)

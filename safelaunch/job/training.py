@@ -1,6 +1,7 @@
 """How the model is loaded and trained, under the names that the common trainers use."""
 
 import os
+import re
 from pathlib import Path
 
 from safelaunch.job.model.tensors import dtype_name
@@ -10,6 +11,7 @@ from safelaunch.policy.job import Engine, Loading, Lora, Training
 
 _DTYPE = ("dtype", "torch_dtype", "model_dtype")
 _LORA_SWITCH = ("use_peft", "use_lora", "use_peft_lora", "lora_enable", "lora")
+_METHOD = ("finetuning_type", "adapter", "train_type", "peft_type")
 _LORA_RANK = ("lora_r", "lora_rank")
 _QUANTISED = ("quantization_config", "load_in_4bit", "load_in_8bit")
 _WORKERS = ("dataloader_num_workers", "num_workers")
@@ -69,7 +71,9 @@ def read_loading(options: Options, launcher: Options, script: Script, engine: En
 
 
 def _lora(options: Options, script: Script) -> Lora | None:
-    method = options.word("finetuning_type", "adapter", "train_type", "peft_type")
+    method = options.word(*_METHOD)
+    if method and not re.fullmatch(r"[a-z0-9_-]+", method):
+        options.reject(*_METHOD, expected="a method such as lora or full")
     switch = options.flag(*_LORA_SWITCH)
     if method or _is_llama_factory(options):
         switch = (method or "lora").endswith(("lora", "dora"))
@@ -99,7 +103,7 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
     optimizer = options.word("optim", "optimizer")
     moments = next((count for part, count in _MOMENTS if part in (optimizer or "")), 2)
     if _is_yaml_trainer(options):
-        may_freeze = options.word("finetuning_type") == "freeze"
+        may_freeze = options.word(*_METHOD) not in (None, "full", "lora", "qlora")
         may_freeze |= bool(options.raw("unfrozen_parameters"))
     else:
         lora_is_off = options.flag(*_LORA_SWITCH) is False and not options.is_computed("use_peft")

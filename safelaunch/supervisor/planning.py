@@ -1,12 +1,14 @@
 """The check before launch, and the plan that is made again when the script shows its model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from safelaunch.errors import RefusedError
 from safelaunch.job.reported import as_reported
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate.advice import space_warnings
+from safelaunch.policy.estimate.forecast import Forecast
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import (
     PHASE_CLAUSES,
@@ -23,6 +25,7 @@ from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import format_size
 
+_PAST_PHASES = (Phase.DATA, Phase.LOAD)
 _STILL_POSSIBLE_AFTER_LOADING = (PREFETCH, LOADER_WORKERS)
 
 
@@ -64,7 +67,11 @@ class Planner:
         self.late_adjustments: dict[str, int] = {}
 
     def _make_plan(self, job: Job) -> Plan:
-        return make_plan(job, self._budget, self._measured, share_weights=self._share_weights)
+        try:
+            return make_plan(job, self._budget, self._measured, share_weights=self._share_weights)
+        except Exception as error:  # a job needs no estimate to run
+            self._say(f"going on without an estimate: {type(error).__name__}: {error}")
+            return make_plan(Job(job.script), self._budget)
 
     def check(self) -> dict[str, int]:
         """The adjustments that the job needs. Raises RefusedError if it cannot fit even so."""
@@ -114,6 +121,8 @@ class Planner:
         plan = self._make_plan(as_reported(self._job, facts, rank))
         if (model := plan.job.model) is None:
             return
+        to_come = {name: x for name, x in plan.adjusted.phases.items() if name not in _PAST_PHASES}
+        plan = replace(plan, adjusted=Forecast(to_come))
         if self._plan.adjusted.peak_phase is None and not self._has_reported:
             self._has_reported = True
             self._say(

@@ -28,4 +28,5 @@ def job_in(folder, line, *, launcher="accelerate", environ=None, parameters=None
     }
     command = Command(launcher, (), options, script, tuple(arguments))
     job = read_job(command, environ=environ, cwd=folder, parameters=parameters)
+    assert "going on without" not in str(job.notes), job.notes
     return replace(job, versions=VERSIONS, shm_free_bytes=None, disk_free_bytes=None)

@@ -248,9 +248,11 @@ def test_a_config_that_the_launcher_would_fail_on_is_an_error(here, text, messag
         ("a.yaml", ACCELERATE_ZERO3 + "#" * 300_000, "a.yaml: larger than our limit"),
         ("zero3.json", '{\n"zero_optimization": {"stage": 3\n', "zero3.json, line 3: Expecting"),
         ("zero3.json", '{"zero_optimization":\n{"stage": "III"}}', "zero3.json, line 2: zero_opt"),
+        ("zero3.json", "", "zero3.json, line 1: expected keys with values, found nothing"),
+        ("cfg.yml", "a: 1\nadapter: lora.\n", "cfg.yml, line 2: adapter is 'lora.', not a method"),
         ("cfg.yml", "a: 1\nb: !include c\n", "cfg.yml, line 2: could not determine"),
     ],
-    ids=["large", "torn", "value", "tag"],
+    ids=["large", "torn", "value", "empty", "method", "tag"],
 )
 def test_a_file_that_only_we_cannot_read_costs_only_the_estimate(here, name, text, note):
     write(here, {"cfg.yml": "a: 1", name: text})
