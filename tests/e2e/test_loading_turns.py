@@ -2,23 +2,23 @@
 
 import json
 import os
-import selectors
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from safelaunch.policy.loading import LONGEST_TURN_AFTER_LOAD_S
 from safelaunch.policy.remedies import CONCURRENT_LOADS
-from safelaunch.protocol import Notice, decode, encode
+from safelaunch.protocol import Notice
 from safelaunch.protocol.loading import TurnOver
 from safelaunch.protocol.process import Hello, RankInfo, Welcome
 from safelaunch.sizes import GIB, MIB
 from safelaunch.supervisor.loading import LoadDesk
+from safelaunch.supervisor.server import Server
 from tests.harness import JOBS, free_port, run, safelaunch
 
 JOB = JOBS / "loading_turns.py"
@@ -43,23 +43,6 @@ if "diffusers" in sys.argv:
 """
 
 
-class Connection:
-    def __init__(self, connection):
-        self.socket = connection
-        self.pid, self.info, self.unread = 0, None, b""
-
-    def answer(self, message):
-        self.socket.sendall(encode(message))
-
-    def receive(self):
-        """None once the rank has gone."""
-        with suppress(ConnectionError):
-            if data := self.socket.recv(1 << 16):
-                *lines, self.unread = (self.unread + data).split(b"\n")
-                return list(map(decode, lines))
-        return None
-
-
 def one_at_a_time(folder, scenes):
     """Two ranks and the real desk, capped at one load however much memory there is.
 
@@ -75,13 +58,9 @@ def one_at_a_time(folder, scenes):
     )
     turns_given_up = 0
     with ExitStack() as stack:
-        listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         directory = os.open(folder, os.O_RDONLY)  # the folder's own path may be too long
         stack.callback(os.close, directory)
-        listener.bind(f"/proc/self/fd/{directory}/socket")
-        listener.listen()
-        selector = stack.enter_context(selectors.DefaultSelector())
-        selector.register(listener, selectors.EVENT_READ)
+        server = stack.enter_context(closing(Server(Path(f"/proc/self/fd/{directory}/socket"))))
         ranks = []
         for number in map(str, range(2)):
             env = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": "2"}
@@ -96,17 +75,9 @@ def one_at_a_time(folder, scenes):
         while any(rank.poll() is None for rank in ranks):
             assert time.monotonic() < deadline_s, "deadlock"
             assert all(rank.poll() != 1 for rank in ranks), "a rank raised"
-            for key, _ in selector.select(0.05):
-                if (peer := key.data) is None:
-                    accepted = stack.enter_context(listener.accept()[0])
-                    selector.register(accepted, selectors.EVENT_READ, Connection(accepted))
-                elif (messages := peer.receive()) is None:
-                    selector.unregister(peer.socket)
-                    desk.drop(peer)
-                else:
-                    turns_given_up += messages.count(TurnOver())
-                    for message in messages:
-                        deliver(desk, peer, message)
+            for peer, message in server.receive(0.05):
+                turns_given_up += message == TurnOver()
+                deliver(desk, peer, message)
             desk.tick(time.monotonic())
     assert desk.concurrent_loads == 1
     return [rank.returncode for rank in ranks], turns_given_up
@@ -114,7 +85,9 @@ def one_at_a_time(folder, scenes):
 
 def deliver(desk, peer, message):
     assert not isinstance(message, Notice), message
-    if isinstance(message, Hello):
+    if message is None:
+        desk.drop(peer)
+    elif isinstance(message, Hello):
         peer.pid = message.pid
         peer.answer(Welcome(seed=0, adjustments={}))
     elif isinstance(message, RankInfo):

@@ -6,6 +6,7 @@ Moving to the meta device stands in for moving to a GPU: either way the copy lea
 import argparse
 import json
 import os
+import pickle
 import time
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def work():
 
 
 def torch_load():
-    return torch.nn.ParameterDict(torch.load(arguments.folder / "weights.pt"))
+    load = pickle.loads(pickle.dumps(torch.load))  # as a process pool would
+    return torch.nn.ParameterDict(load(arguments.folder / "weights.pt"))
 
 
 def pretrained(**options):

@@ -11,6 +11,7 @@ from typing import Any
 from safelaunch.agent.hooks import stepping_aside, wrap, wrapped_for_now
 from safelaunch.agent.link import link
 from safelaunch.agent.loading import contents
+from safelaunch.agent.loading.turns import turn
 from safelaunch.protocol.loading import AboutToBroadcast, SkipInBroadcast
 
 _broadcasts_so_far: Counter[tuple[int, ...]] = Counter()
@@ -29,6 +30,7 @@ def _positions_to_skip(tensors: Sequence[Any], group: Any) -> set[int]:
         _broadcasts_so_far[group_ranks] += 1
         names = [contents.name_if_mapped(tensor) or "" for tensor in tensors]
         request = AboutToBroadcast(list(group_ranks), ordinal, names if any(names) else [])
+        turn.give_up()  # the answer waits for the other members
         answer = link.ask(request, SkipInBroadcast)
     return set(answer.positions) if answer else set()
 

@@ -190,3 +190,4 @@ def _torch_load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 def hook_torch_load(torch: Any) -> None:
     wrap(torch, "load", _torch_load)
+    torch.serialization.load = torch.load  # where pickle looks it up, as for `pool.map(torch.load)`
