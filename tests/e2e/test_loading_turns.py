@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
@@ -23,6 +24,9 @@ from tests.harness import JOBS, free_port, run, safelaunch
 
 JOB = JOBS / "loading_turns.py"
 UNSHAREABLE = ["torch_load", "device_map", "diffusers"]
+# Not a dependency of the tests: once installed, every job that uses peft imports it.
+if find_spec("bitsandbytes"):
+    UNSHAREABLE.append("quantised")
 WAITS = ["init_process_group", "barrier", "all_reduce", "ddp", "file_barrier"]
 WITH_AGENT = """
 import runpy, sys

@@ -4,6 +4,7 @@ Moving to the meta device stands in for moving to a GPU: either way the copy lea
 """
 
 import argparse
+import gc
 import json
 import os
 import pickle
@@ -67,6 +68,7 @@ def held_then_gone(load):
     leaving_at_s = time.monotonic()
     if load is quantised:
         del model  # bitsandbytes does not move to meta
+        gc.collect()
     else:
         model.to("meta")
     meet_by_files(f"gone-{scene_number}", pause_s=0)  # spinning, so that idleness frees no turn
