@@ -5,19 +5,23 @@ A line that was cut short or damaged is skipped, so the file survives SIGKILL at
 
 import functools
 import json
+import math
 import operator
 import os
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
+from safelaunch.policy.diagnose import Cause
 from safelaunch.policy.history import History
-from safelaunch.policy.records import Record
+from safelaunch.policy.records import AttemptEnded, Record
 
 JOURNAL_NAME = "journal.jsonl"
+_BEAT_EVERY_S = 10
 _ANY_RECORD = functools.reduce(operator.or_, Record.__subclasses__())
 
 
@@ -56,6 +60,8 @@ class Journal:
         self.folder = path.parent
         self._descriptor = descriptor
         self._say = say
+        self._last_written_s = path.stat().st_mtime
+        self._beat_at_s = 0.0
         data = path.read_bytes()
         past, self.damaged_lines = parse(data)
         self.history = History(past)
@@ -63,7 +69,7 @@ class Journal:
 
     def append(self, record: Record, *, durable: bool = False) -> None:
         """`durable` waits for the disk, for a record that must also survive a power loss."""
-        record = msgspec.structs.replace(record, time_s=round(time.time(), 3))
+        record = msgspec.structs.replace(record, time_s=record.time_s or time.time())
         self.history.apply(record)
         line = b"\n" * self._ends_mid_line + _encode(record)
         self._ends_mid_line = True
@@ -78,6 +84,25 @@ class Journal:
                 f"cannot write the journal in {self.folder} ({error.strerror}): retries still "
                 "work, but a later launch may resume from an older checkpoint"
             )
+
+    def beat(self) -> None:
+        """Keep the file's time fresh, so that after a crash it tells when the attempt ended."""
+        if time.monotonic() >= self._beat_at_s:
+            self._beat_at_s = time.monotonic() + _BEAT_EVERY_S
+            with suppress(OSError):
+                os.utime(self._descriptor)
+
+    def end_lost_attempt(self) -> None:
+        """Call this first, on a journal whose supervisor may have been killed."""
+        history = self.history
+        if history.attempt_ended_s == math.inf:
+            ending = AttemptEnded(
+                cause=Cause.SUPERVISOR_LOST,
+                adjustments=history.adjustments,
+                next_adjustments=history.adjustments,
+                time_s=min(time.time(), self._last_written_s + 2 * _BEAT_EVERY_S),
+            )
+            self.append(ending)
 
     def close(self) -> None:
         os.close(self._descriptor)

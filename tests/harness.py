@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -102,6 +103,8 @@ class Running:
 
         def prepare():
             self.enter_cgroup()
+            for number in (signal.SIGINT, signal.SIGHUP):  # a background test run ignores these
+                signal.signal(number, signal.SIG_DFL)
             also_first()
 
         atexit.register(self.close)  # for a test that fails before it has finished the job

@@ -18,11 +18,13 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 _SAMPLES = 16
 _SLOW_READ_S = 0.1  # for two samples; then we read no more than those
 _TIMEOUT_S = 30
+_OWN_GENERATOR = {"is_random": True, "has_own_generator": True}
 
 Collate = Callable[[list[Any]], Any]
 
@@ -32,6 +34,7 @@ class DataFacts:
     length: int | None = None
     fingerprints: dict[str, str] = field(default_factory=dict)  # only those that would repeat
     is_random: bool | None = None
+    has_own_generator: bool = False  # which no checkpoint holds, even between epochs
     is_streaming: bool = False
 
     def description(self, name: str) -> dict[str, str]:
@@ -81,7 +84,7 @@ def _look(dataset: Any, length: int, collate: Collate | None) -> dict[str, Any]:
     ends, is_random = _seeded(read_ends)
     began_s = time.monotonic()
     if _seeded(read_ends)[0] != ends:  # it has a generator of its own
-        return {"is_random": True}
+        return _OWN_GENERATOR
     fingerprints = {"first or last sample": ends}
     if time.monotonic() - began_s < _SLOW_READ_S:
         fingerprints["content"], is_random = _seeded(reader(_SAMPLES))
@@ -90,8 +93,38 @@ def _look(dataset: Any, length: int, collate: Collate | None) -> dict[str, Any]:
             first, second = (_seeded(lambda: collate(read_ends())) for _ in range(2))
         except Exception:
             return {"fingerprints": fingerprints}
-        is_random = first[1] or first != second
+        if first != second:
+            return {"fingerprints": fingerprints} | _OWN_GENERATOR
+        is_random = first[1]
     return {"fingerprints": fingerprints, "is_random": is_random}
+
+
+def _generator_states(holder: Any, depth: int = 3) -> list[Any]:
+    """Of the random generators that an object, or one that it wraps, keeps as attributes."""
+    import numpy
+    import torch
+
+    if isinstance(holder, random.Random):
+        return [hash(holder.getstate()[1])]
+    if isinstance(holder, numpy.random.Generator):
+        return [holder.bit_generator.state]
+    if isinstance(holder, numpy.random.RandomState | torch.Generator):
+        return [holder.get_state()]
+    is_data = depth > 0 and not isinstance(holder, type | ModuleType)
+    attributes = getattr(holder, "__dict__", {}).values() if is_data else ()
+    return [state for value in attributes for state in _generator_states(value, depth - 1)]
+
+
+def _look_for_own_generators(
+    dataset: Any, length: int, collate: Collate | None, collator: object
+) -> dict[str, Any]:
+    """A rare augmentation may not show in a few samples, but it moves its generator."""
+    before = [_digest(_generator_states(each)) for each in (dataset, collator)]
+    facts = _look(dataset, length, collate)
+    after = [_digest(_generator_states(each)) for each in (dataset, collator)]
+    if before[0] != after[0]:
+        return _OWN_GENERATOR
+    return facts | (_OWN_GENERATOR if before != after else {})
 
 
 def _detach_from_parent(keep: int) -> None:
@@ -138,13 +171,16 @@ def _in_child(work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
     return dict(json.loads(text)) if text else {}
 
 
-def probe(dataset: Any, collate: Collate | None = None) -> DataFacts:
+def probe(dataset: Any, collate: Collate | None = None, collator: object = None) -> DataFacts:
     from torch.utils.data import IterableDataset
 
     if isinstance(dataset, IterableDataset) or hasattr(dataset, "_ex_iterable"):
         return DataFacts(is_streaming=True)  # reading a stream may consume it
     try:
         length = len(dataset)
-        return DataFacts(length, **_in_child(lambda: _look(dataset, length, collate)))
+        return DataFacts(
+            length,
+            **_in_child(lambda: _look_for_own_generators(dataset, length, collate, collator)),
+        )
     except (TypeError, OSError):
         return DataFacts()

@@ -88,7 +88,10 @@ class Link:
             )
             or world_size,
         )
-        if self.active and info != self.rank_info:
+        known = self.rank_info
+        if known and (known.rank, known.world_size) == (info.rank, info.world_size):
+            return known  # on the CPU, accelerate overwrites LOCAL_WORLD_SIZE with 1
+        if self.active:
             self.rank_info = info
             os.environ[RANK_VARIABLE] = f"{os.getpid()}:{_local_rank()}"
             self.tell(info)

@@ -7,7 +7,7 @@ import os
 from safelaunch.agent import life, seeds
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link, started_by_a_rank
-from safelaunch.protocol import LIFELINE_NAME, RUNTIME_DIR_VARIABLE, SOCKET_NAME
+from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
 
 _FEATURES = ("loading", "facts", "loaders", "outputs", "trainer", "loop", "trackers")
 
@@ -21,7 +21,8 @@ def start() -> None:
     if welcome is None:  # another node, or a process that has outlived the job
         return
     with stepping_aside("ending the ranks with safelaunch"):
-        life.die_with_supervisor(os.path.join(runtime_folder, LIFELINE_NAME))
+        if welcome.lifeline:
+            life.die_with_supervisor(welcome.lifeline)
     life.report_endings()
     seeds.install(welcome.seed)
     for feature in _FEATURES:

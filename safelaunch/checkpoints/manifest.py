@@ -7,7 +7,8 @@ a run to another disk changes them.
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.checkpoints.save_state import FILE_NAME
@@ -19,6 +20,7 @@ _SAMPLE_BYTES = 4096
 _SAMPLES = 16
 # Scripts that save into their output folder go on writing to these.
 _LOG_LIKE = re.compile(r".*\.(log|out|err|jsonl|csv)|.*logs?\.txt|events\.out\..*|\..*\.swp")
+_SHARDED = re.compile(r"latest|pytorch_model_fsdp.*|(pytorch_model(_\d+)?|optimizer_\d+)/.*")
 _NOT_STATE_FOLDERS = ("runs", "logs", "wandb", "mlruns", "checkpoints", ".git", ".set-aside")
 
 
@@ -27,7 +29,7 @@ def state_files(path: Path) -> list[str]:
     if path.is_file():
         return ["."]
     if Path.cwd().is_relative_to(path):  # the project's own folder: only what the engine writes
-        return sorted(filter(FILE_NAME.fullmatch, names_in(path)))
+        return sorted(filter(is_engine_file, names_in(path)))
     found = []
     for folder, subfolders, names in os.walk(path):
         subfolders[:] = [
@@ -55,8 +57,27 @@ def _identify(path: Path) -> tuple[int, int] | None:
         return None
 
 
-def take_manifest(path: Path) -> Manifest:
-    return {name: identity for name in state_files(path) if (identity := _identify(path / name))}
+def take_manifest(path: Path, names: Iterable[str] | None = None) -> Manifest:
+    names = state_files(path) if names is None else names
+    return {name: identity for name in names if (identity := _identify(path / name))}
+
+
+def file_times(path: Path) -> dict[str, float]:
+    """When each of the state files was last written."""
+    times = {}
+    for name in state_files(path):
+        with suppress(OSError):
+            times[name] = (path / name).stat().st_mtime
+    return times
+
+
+def written_s(path: Path) -> float:
+    return max(file_times(path).values(), default=0.0)
+
+
+def is_engine_file(name: str) -> bool:
+    """Whether `save_state` writes a file of this name."""
+    return bool(FILE_NAME.fullmatch(name) or _SHARDED.fullmatch(name))
 
 
 def first_change(path: Path, manifest: Mapping[str, tuple[int, int]]) -> str | None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from safelaunch.sizes import MIB
 
 # Scripts rewrite small files in place, which would change a linked twin too.
-_LINK_FROM_BYTES = MIB
+LINK_FROM_BYTES = MIB
 
 
 def nearest_existing(path: Path) -> Path:
@@ -59,7 +59,7 @@ def mirror(source: Path, target: Path, names: Iterable[str]) -> None:
         if (target / name).exists():
             continue
         (target / name).parent.mkdir(parents=True, exist_ok=True)
-        if (source / name).stat().st_size < _LINK_FROM_BYTES:
+        if (source / name).stat().st_size < LINK_FROM_BYTES:
             shutil.copy2(source / name, target / name)
         else:
             os.link(source / name, target / name)

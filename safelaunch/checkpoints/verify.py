@@ -34,8 +34,13 @@ def layout_of(folder: Path) -> ModuleType | None:
     return next((layout for layout in (save_state, trainer) if layout.matches(folder, names)), None)
 
 
+def has_checkpoint_name(folder: Path) -> bool:
+    """A folder with any other name may hold more than the checkpoint."""
+    return bool(_NUMBERED.fullmatch(folder.name))
+
+
 def is_checkpoint(folder: Path) -> bool:
-    return folder.is_dir() and bool(_NUMBERED.fullmatch(folder.name) or layout_of(folder))
+    return folder.is_dir() and bool(has_checkpoint_name(folder) or layout_of(folder))
 
 
 def step_of(path: Path) -> int | None:

@@ -17,7 +17,7 @@ from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.history import History
 from safelaunch.policy.records import SaveBegan, Saved
 from safelaunch.settings import resolve_settings
-from safelaunch.supervisor.runs import run_folders
+from safelaunch.supervisor.state_folder import run_folders
 
 
 class _Parser(argparse.ArgumentParser):

@@ -19,8 +19,9 @@ from safelaunch.supervisor.leftovers import Runtime, sweep
 from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.run import Supervisor
-from safelaunch.supervisor.runs import open_run, writable_state_folder
+from safelaunch.supervisor.runs import open_run
 from safelaunch.supervisor.signals import Signals
+from safelaunch.supervisor.state_folder import writable_state_folder
 from safelaunch.supervisor.tree import ProcessTree
 from safelaunch.supervisor.vault import Vault
 
@@ -39,7 +40,7 @@ def launch(request: Request) -> int:
     sweep()
     budget, cap = request.budgets()
     state_folder = writable_state_folder(settings.state_dir, environ, say)
-    measured = request.measured_peaks(state_folder, hints.digest)
+    measured = request.measured_peaks(state_folder, hints)
     planner = Planner(
         job, budget, measured, share_weights=settings.share_weights, force=settings.force, say=say
     )

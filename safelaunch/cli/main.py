@@ -38,7 +38,7 @@ def _plan(argv: Sequence[str]) -> int:
     request = read_request(argv, switches=["json"])
     settings, command = request.settings, request.command
     job = read_job(command, environ=os.environ, cwd=Path.cwd(), parameters=settings.params)
-    measured = request.measured_peaks(settings.state_dir, read_hints(command, None).digest)
+    measured = request.measured_peaks(settings.state_dir, read_hints(command, None))
     return show_plan(
         job,
         request.budgets()[0],

@@ -15,8 +15,10 @@ from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.budget import Budget, user_cap
 from safelaunch.policy.diagnose import Cause
 from safelaunch.policy.plan import Measured
+from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings, resolve_settings
-from safelaunch.supervisor.runs import key_of, run_folders
+from safelaunch.supervisor.runs import key_of
+from safelaunch.supervisor.state_folder import run_folders
 
 _RUNS_LEARNED_FROM = 5
 
@@ -35,8 +37,8 @@ class Request:
         cap = user_cap(self.settings.memory_limit, machine)
         return cap or machine, cap
 
-    def measured_peaks(self, state_folder: Path, script_digest: str) -> list[Measured]:
-        """What earlier attempts of this command and this script have measured, oldest first."""
+    def measured_peaks(self, state_folder: Path, hints: ScriptHints) -> list[Measured]:
+        """What earlier attempts of this command, script and config have measured, oldest first."""
         folders = run_folders(state_folder, key_of(self.command, self.settings, os.environ))
         histories = (
             read_history(folder / JOURNAL_NAME) for folder in folders[-_RUNS_LEARNED_FROM:]
@@ -49,7 +51,8 @@ class Request:
                 ending.adjustments,
             )
             for history in histories
-            if {launch.script_digest for launch in history.launches} == {script_digest}
+            if {(each.script_digest, each.config_digest) for each in history.launches}
+            == {(hints.digest, hints.config_digest)}
             for ending in history.endings
             for phase, peak_bytes in ending.peak_bytes_by_phase.items()
         ]

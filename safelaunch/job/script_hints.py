@@ -28,6 +28,8 @@ _RESUME_NAMES = (
     "resume_dir",
     "resume",
 )
+# Other JSON files may be the script's data or its results.
+_JSON_CONFIG = re.compile(r"(\bds|deepspeed|zero|fsdp|config|cfg|args).*\.json$")
 _REPEATERS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -67,8 +69,11 @@ def _resume_flag(tree: ast.AST) -> tuple[str, bool] | None:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call) and _called_name(node) in ("add_argument", "option"):
             keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
-            is_switch = keywords.get("action") == "'store_true'" or "is_flag" in keywords
-            if not re.search("str|path", keywords.get("type", "str"), re.IGNORECASE):
+            action = keywords.get("action", "")
+            is_switch = (
+                bool(re.search("store_true|store_const|Boolean", action)) or "is_flag" in keywords
+            )
+            if not re.fullmatch(r"str|.*Path(\(.*\))?", keywords.get("type", "str")):
                 continue
             for argument in node.args:
                 flag = argument.value if isinstance(argument, ast.Constant) else None
@@ -112,6 +117,19 @@ def _trains_repeatedly(tree: ast.AST) -> bool:
     return calls_in(tree) > 1
 
 
+def _config_digest(command: Command, script_text: str) -> str:
+    text = "\n".join([*command.launcher_args, *command.script_args, script_text])
+    words = dict.fromkeys(re.findall(r"[\w./~-]+", text))
+    digest = hashlib.sha256()
+    for word in words:
+        if word.endswith((".yaml", ".yml", ".toml")) or _JSON_CONFIG.search(word):
+            with suppress(OSError):
+                path = Path(os.path.expanduser(word))
+                if path.is_file() and path.stat().st_size <= _MOST_SCRIPT_BYTES:
+                    digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
 def read_hints(command: Command, named_resume_flag: str | None) -> ScriptHints:
     source = b""
     if path := _script_file(command):
@@ -127,6 +145,7 @@ def read_hints(command: Command, named_resume_flag: str | None) -> ScriptHints:
     text = source.decode(errors="replace")
     return ScriptHints(
         digest=hashlib.sha256(source).hexdigest()[:16],
+        config_digest=_config_digest(command, text),
         variables=frozenset(re.findall(r"""(?:["']|\$\{?)([A-Z][A-Z0-9_]+)\b""", text)),
         resume_flag=flag[0] if flag else None,
         resume_flag_takes_path=bool(flag and flag[1]),

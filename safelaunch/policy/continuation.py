@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from safelaunch.policy.diagnose import Cause
 from safelaunch.policy.history import History
-from safelaunch.policy.records import FORMAT_VERSION
+from safelaunch.policy.records import FORMAT_VERSION, Launched
+from safelaunch.policy.stamps import without_stamps
 
 # A launch that ended in one of these ways is not continued unasked.
 _DELIBERATE_ENDINGS = (Cause.SUCCESS, Cause.SCRIPT_ERROR, Cause.INTERRUPTED)
@@ -57,7 +58,7 @@ def run_key(
 
 def variable_marks(environ: Mapping[str, str]) -> dict[str, str]:
     return {
-        name: hashlib.sha256(json.dumps([name, value]).encode()).hexdigest()[:4]
+        name: hashlib.sha256(json.dumps([name, without_stamps(value)]).encode()).hexdigest()[:4]
         for name, value in environ.items()
         if not _PLACEMENT_VARIABLE.fullmatch(name)
     }
@@ -92,8 +93,26 @@ def was_cut_short(history: History) -> bool:
     return history.outcome not in _DELIBERATE_ENDINGS
 
 
-def is_requeued_as(run: PastRun, slurm_job: str) -> bool:
-    return not run.is_live and any(each.slurm_job == slurm_job for each in run.history.launches)
+def requeued_match(
+    runs: Sequence[PastRun], now: Launched, loose_key: str, script_variables: Collection[str]
+) -> PastRun | None:
+    """The run that this launch was, before its Slurm job was requeued.
+
+    The batch script may put a new timestamp in the command, and may launch it several times.
+    """
+
+    def is_it(history: History) -> bool:
+        last = history.launches[-1]
+        return (
+            history.opened is not None
+            and history.opened.loose_key == loose_key
+            and last.slurm_job == now.slurm_job
+            and last.slurm_restart != now.slurm_restart
+            and changed_variables(last.variables, now.variables).isdisjoint(script_variables)
+        )
+
+    found = (run for run in runs if not run.is_live and run.history.launches and is_it(run.history))
+    return min(found, key=lambda run: run.history.launches[0].time_s, default=None)
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ class Cause:
     SCRIPT_ERROR = "script_error"
     INTERRUPTED = "interrupted"
     TERMINATED = "terminated"
+    SUPERVISOR_LOST = "supervisor_lost"
     DIFFERENT_JOB = "different_job"
 
 
@@ -89,7 +90,9 @@ def _vanished(failure: Failure, evidence: Evidence) -> bool:
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
-    if evidence.stop_signal is not None:
+    # A script may take Ctrl-C as its cue to finish. After SIGTERM, a later launch must go on.
+    has_finished = evidence.stop_signal == SIGINT and evidence.launcher_status == 0
+    if evidence.stop_signal is not None and not has_finished:
         return Diagnosis(cause_of_stop(evidence.stop_signal), signal=evidence.stop_signal)
     if evidence.over_limit:
         return Diagnosis(Cause.OUT_OF_MEMORY, evidence.over_limit)

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from safelaunch.policy import records
 from safelaunch.policy.records import LOOP_CALL, CallBegan, Record, Saved
 
-_FROM_AN_ATTEMPT = records.AttemptBegan | records.AttemptEnded | CallBegan | records.SaveBegan
+_FILE_CLOCK_LAG_S = 0.02  # file times come from a clock that lags by up to a tick
 
 
 class History:
@@ -18,10 +18,9 @@ class History:
         self.outcome: str | None = None  # None while it runs, and after a crash
         self.stood_back: str | None = None
         self.attempts = 0
-        self.attempt_is_open = False
         self.first_attempt_s = 0.0
-        self.attempt_began_s = math.inf
-        self.last_alive_s = 0.0  # the last sign of an attempt
+        self.attempt_began_s = math.inf  # of the latest one
+        self.attempt_ended_s = -math.inf  # infinite while it runs
         self.endings: list[records.AttemptEnded] = []
         self.adjustments: dict[str, int] = {}
         self.outputs: dict[str, frozenset[str]] = {}  # what each held before the run
@@ -38,8 +37,6 @@ class History:
             self.apply(record)
 
     def apply(self, record: Record) -> None:
-        if isinstance(record, _FROM_AN_ATTEMPT):
-            self.last_alive_s = record.time_s
         match record:
             case records.RunOpened():
                 self.opened = record
@@ -52,13 +49,13 @@ class History:
                 self.outcome = record.outcome
             case records.AttemptBegan():
                 self.attempts += 1
-                self.attempt_is_open = True
+                self.attempt_ended_s = math.inf
                 self.attempt_began_s = record.time_s
                 self.first_attempt_s = self.first_attempt_s or record.time_s
                 self.adjustments = record.adjustments
             case records.AttemptEnded():
                 self.endings.append(record)
-                self.attempt_is_open = False
+                self.attempt_ended_s = record.time_s
                 self.adjustments = record.next_adjustments
             case records.OutputSeen():
                 self.outputs.setdefault(record.path, frozenset(record.names_before))
@@ -96,6 +93,13 @@ class History:
                 self.displaced.update(save.serial for save in self.saves_at(record.path))
                 if record.is_disposable:
                     self.latest_torn = record.to
+
+    def is_during_attempt(self, file_time_s: float) -> bool:
+        """Whether the latest attempt was running then."""
+        return self.attempt_began_s - _FILE_CLOCK_LAG_S <= file_time_s <= self.attempt_ended_s
+
+    def first_record(self, call: int) -> CallBegan:
+        return next(iter(self.calls[call].values()))
 
     @property
     def next_serial(self) -> int:

@@ -34,6 +34,8 @@ class Outcome:
     diagnosis: Diagnosis
     evidence: Evidence
     phases: frozenset[str]  # of all ranks at the end; empty if none reported in
+    is_in_view: bool  # whether we would have seen any training that it did
+    shared_weights: bool
     usage: Usage
     peak_bytes_by_phase: Mapping[str, int]
     limit: Budget

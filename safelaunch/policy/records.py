@@ -16,6 +16,7 @@ class RunOpened(Record, tag="run_opened", frozen=True):
     format: int
     script: str
     seed: int
+    loose_key: str = ""  # the run's key, with timestamps in the command left out
     beside_sibling: bool = False  # another launch of the same command was running
 
 
@@ -24,7 +25,9 @@ class Launched(Record, tag="launched", frozen=True):
     host: str
     script_digest: str
     variables: dict[str, str]  # 16 bits of each variable's hash: enough to see a change
+    config_digest: str = ""
     slurm_job: str | None = None
+    slurm_restart: str | None = None
 
 
 class AttemptBegan(Record, tag="attempt_began", frozen=True):
@@ -35,12 +38,12 @@ class AttemptBegan(Record, tag="attempt_began", frozen=True):
 
 class AttemptEnded(Record, tag="attempt_ended", frozen=True):
     cause: str
-    phase: str | None
-    rank: int | None
-    step: int | None
-    peak_bytes_by_phase: dict[str, int]
     adjustments: dict[str, int]  # as the attempt ran
     next_adjustments: dict[str, int]
+    phase: str | None = None
+    rank: int | None = None
+    step: int | None = None
+    peak_bytes_by_phase: dict[str, int] = {}
 
 
 class LaunchEnded(Record, tag="launch_ended", frozen=True):
@@ -108,6 +111,7 @@ class Saved(Record, tag="saved", frozen=True):
     epoch_end_pending: bool = False
     traits: tuple[str, ...] = ()
     callbacks: dict[int, dict[str, Any]] = {}
+    samplers: dict[int, dict[str, str]] = {}
 
 
 class Kept(Record, tag="kept", frozen=True):

@@ -21,7 +21,8 @@ def obstacle_to_restart(
     history: History,
     hints: ScriptHints,
     *,
-    ranks_reported: bool,
+    is_in_view: bool,
+    has_unrecorded_checkpoint: bool,
     has_good_checkpoint: bool,
     has_checkpoint_dir: bool,
     retries_were_asked_for: bool,
@@ -31,8 +32,10 @@ def obstacle_to_restart(
     if retries_were_asked_for:
         return None
     reason = why_loop_cannot_resume(history, hints, has_checkpoint_dir)
-    if not ranks_reported and not has_checkpoint_dir:
+    if not is_in_view and not has_checkpoint_dir:
         reason = "no rank reported in"
+    elif has_unrecorded_checkpoint and not history.calls and not has_checkpoint_dir:
+        reason = "it has saved checkpoints, in a training that we did not see"
     elif not has_good_checkpoint:
         warned = {
             call

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class ScriptHints:
     digest: str = ""
+    config_digest: str = ""  # of the config files that the command or the script names
     variables: frozenset[str] = frozenset()  # environment variables that it may read
     resume_flag: str | None = None
     resume_flag_takes_path: bool = True

@@ -14,7 +14,6 @@ ATTEMPT_VARIABLE = "SAFELAUNCH_ATTEMPT"
 # Set by a rank, so that the agent stays out of the programs that the rank starts.
 RANK_VARIABLE = "SAFELAUNCH_RANK_PROCESS"
 SOCKET_NAME = "socket"
-LIFELINE_NAME = "lifeline"
 REQUEST_MARK = b"?"  # begins the line of a request, so that even an unexpected one gets an answer
 
 

@@ -18,6 +18,7 @@ class Hello(Message):
 class Welcome(Message):
     seed: int
     adjustments: dict[str, int]
+    lifeline: str | None  # a FIFO whose only writer is the supervisor
 
 
 @dataclass(frozen=True)

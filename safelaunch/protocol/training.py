@@ -10,6 +10,7 @@ class Trait:
     """Properties of a job that can make a resume inexact. The names appear in the journal."""
 
     RANDOM_DATA = "random_data"
+    OWN_GENERATOR = "own_generator"
     UNPROBED_DATA = "unprobed_data"
     STREAMING = "streaming"
     PERSISTENT_WORKERS = "persistent_workers"
@@ -17,6 +18,11 @@ class Trait:
     UNORDERED_LOADER = "unordered_loader"
     SPANS_EPOCHS = "spans_epochs"
     MID_EPOCH = "mid_epoch"
+    MID_STEP = "mid_step"
+    SHORT_OF_END = "short_of_end"  # neither the last step nor early stopping ends training here
+    PAUSED = "paused"
+    OWN_SAMPLER = "own_sampler"
+    MODEL_CHANGED = "model_changed"
     MID_GENERATION = "mid_generation"
     SYNCED_REFERENCE = "synced_reference"
     CALLBACK_STATE = "callback_state"
@@ -66,6 +72,7 @@ class TrainPlan(Message):
     takes_no_step: bool = False
     epoch_end_pending: bool = False
     callbacks: dict[str, Any] = field(default_factory=dict)
+    sampler: dict[str, str] = field(default_factory=dict)
     # For a call that had finished:
     end_folder: str | None = None
     best_checkpoint: str | None = None
@@ -103,6 +110,7 @@ class SaveBegins(Message):
     key: str  # the same on every rank that takes part
     path: str
     step: int
+    is_private: bool = False  # an end state that the supervisor asked for
 
 
 @dataclass(frozen=True)
@@ -114,6 +122,7 @@ class SaveEnded(Message):
     is_last: bool = False
     epoch_end_pending: bool = False
     callbacks: dict[str, Any] = field(default_factory=dict)
+    sampler: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

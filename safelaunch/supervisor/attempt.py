@@ -19,6 +19,7 @@ from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks import Desks
 from safelaunch.supervisor.guard import DifferentJobError
 from safelaunch.supervisor.leftovers import Runtime
+from safelaunch.supervisor.lifelines import Lifelines
 from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.roster import Roster
@@ -28,9 +29,13 @@ from safelaunch.supervisor.tree import ProcessTree
 
 _TICK_S = 0.05
 _SILENCE_WORTH_A_LINE_S = 120
-# What outlives the launcher gets a moment to end by itself, as a `tee` does, and then SIGTERM
-# and time for an upload or a save.
+# A job that has shown no rank for this long may be training where the agent cannot see it.
+_MOST_STARTUP_S = 600
+_INTERRUPT_LAPSES_AFTER_S = 60  # launchers give their ranks 30 s
+# What outlives the launcher gets time to end by itself, as a `tee` or an upload does, and then
+# SIGTERM and time for a save.
 _STRAGGLER_FLUSH_S = 0.5
+_STRAGGLER_GRACE_AFTER_SUCCESS_S = 10
 _STRAGGLER_GRACE_S = 30
 
 
@@ -56,7 +61,8 @@ class Attempt:
         self._memory = machinery.containment
         self._tree = machinery.tree
         seed = run.history.opened.seed if run.history.opened else 0
-        self._roster = Roster(seed, adjustments, run.settings.launcher == "none")
+        self._lifelines = Lifelines(machinery.runtime.folder)
+        self._roster = Roster(seed, adjustments, run.settings.launcher == "none", self._lifelines)
         loads = LoadDesk(
             share_weights=run.settings.share_weights,
             adjustments=adjustments,
@@ -72,6 +78,7 @@ class Attempt:
         self._last_oom_kill_s: float | None = None
         self._stop_signal: int | None = None
         self._is_impatient = False
+        self._interrupt_lapses_s = 0.0
         self._peak_bytes_by_phase: dict[str, int] = {}
         self._began_s = self._tick_at_s = time.monotonic()
 
@@ -84,13 +91,14 @@ class Attempt:
                     self._listen(server, _TICK_S)
                 outcome = self._outcome(diagnose(evidence), evidence)
                 if outcome.diagnosis.cause not in (Cause.OUT_OF_MEMORY, Cause.KILLED):
-                    self._let_stragglers_finish(server)
+                    self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)
                 return outcome
             except DifferentJobError as error:
                 evidence = self._evidence(launcher_status=0)
                 return self._outcome(Diagnosis(Cause.DIFFERENT_JOB), evidence, str(error))
             finally:
                 self._tree.kill()
+                self._lifelines.close()
 
     def _listen(self, server: Server, timeout_s: float) -> bool:
         """Whether anything arrived."""
@@ -109,6 +117,7 @@ class Attempt:
 
     def _tick(self, now_s: float) -> None:
         self._take_signals()
+        self._run.journal.beat()
         self._memory.measure(self._desks.loads.shared_memory_bytes)
         self._count_oom_kills()
         self._desks.loads.tick(now_s)
@@ -125,8 +134,11 @@ class Attempt:
             self._oom_kills, self._last_oom_kill_s = kills, time.monotonic()
 
     def _take_signals(self) -> None:
+        if self._stop_signal == signal.SIGINT and time.monotonic() > self._interrupt_lapses_s:
+            self._stop_signal = None  # the script, or its debugger, dealt with it
         for received in self._machinery.signals.take():
             if received.number in STOP_SIGNALS:
+                self._interrupt_lapses_s = time.monotonic() + _INTERRUPT_LAPSES_AFTER_S
                 # Slurm and `timeout` may send SIGTERM twice; only a person repeats Ctrl-C.
                 self._is_impatient = bool(self._stop_signal) and received.number == signal.SIGINT
                 self._stop_signal = self._stop_signal or received.number
@@ -182,10 +194,14 @@ class Attempt:
             over_limit=over_limit,
         )
 
-    def _let_stragglers_finish(self, server: Server) -> None:
-        if not self._empties_within(server, _STRAGGLER_FLUSH_S):
-            self._tree.send(signal.SIGTERM)
-            self._empties_within(server, _STRAGGLER_GRACE_S)
+    def _let_stragglers_finish(self, server: Server, after_success: bool) -> None:
+        wait_s = _STRAGGLER_GRACE_AFTER_SUCCESS_S if after_success else _STRAGGLER_FLUSH_S
+        if self._empties_within(server, wait_s):
+            return
+        if after_success:
+            self._run.say(f"ending what the job left running: {', '.join(self._tree.names())}")
+        self._tree.send(signal.SIGTERM)
+        self._empties_within(server, _STRAGGLER_GRACE_S)
 
     def _empties_within(self, server: Server, timeout_s: float) -> bool:
         deadline_s = time.monotonic() + timeout_s
@@ -204,10 +220,13 @@ class Attempt:
 
     def _outcome(self, diagnosis: Diagnosis, evidence: Evidence, refusal: str = "") -> Outcome:
         ranks = self._roster.ranks()
+        is_starting = time.monotonic() - self._began_s < _MOST_STARTUP_S
         return Outcome(
             diagnosis=diagnosis,
             evidence=evidence,
             phases=frozenset(rank.phase for rank in ranks),
+            is_in_view=any(rank.info or is_starting for rank in ranks),
+            shared_weights=bool(self._desks.loads._sharers),
             usage=self._desks.usage(),
             peak_bytes_by_phase=dict(self._peak_bytes_by_phase),
             limit=self._memory.limit,

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from safelaunch.policy.records import Saved
-from safelaunch.policy.remedies import Adjustments, Usage
+from safelaunch.policy.remedies import Adjustments, Usage, merged
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.loading import WantToLoad
 from safelaunch.protocol.process import RankInfo
@@ -17,6 +17,7 @@ from safelaunch.protocol.training import (
     TrainEnded,
     TrainEnding,
 )
+from safelaunch.supervisor.call_ends import CallEndDesk
 from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.guard import DifferentJobError
@@ -55,15 +56,17 @@ class Desks:
         self.loads = loads
         self._roster = roster
         self._training: dict[int, Rank] = {}  # by rank number
+        self._looping: dict[int, Rank] = {}
         self._run = run
         self._copy_bytes = 0
-        self._calls = CallDesk(run, adjustments, is_memory_tight)
+        self._calls = CallDesk(run, lambda: merged(adjustments, planner.late_adjustments))
         self.notes = NoteDesk(run, self._calls)
         self._handlers = [
             roster.handle,
             planner.handle,
             self.notes.handle,
             self._calls.handle,
+            CallEndDesk(run, self._calls, is_memory_tight).handle,
             SaveDesk(run.journal, run.vault, self._calls, run.say).handle,
             LoopDesk(run, handed).handle,
             loads.handle,
@@ -78,7 +81,8 @@ class Desks:
             rank.answer(Proceed())
             return
         try:
-            any(handler(rank, message) for handler in self._handlers)
+            if not any(handler(rank, message) for handler in self._handlers) and rank.awaits_answer:
+                rank.answer(Proceed())
         except DifferentJobError:
             raise
         except Exception as error:
@@ -102,6 +106,11 @@ class Desks:
             self._training[rank.number] = rank
             if earlier is not rank and earlier.is_connected:
                 return "the command runs several trainings at once, which we cannot tell apart"
+        if (
+            isinstance(message, LoopBegins)
+            and self._looping.setdefault(rank.number, rank) is not rank
+        ):
+            return "the command runs several hand-written loops, which we cannot tell apart"
         if isinstance(message, SaveBegins) and rank.step and self._roster.is_short_of_ranks():
             return "some of the job's ranks do not run under this safelaunch"
         return None

@@ -6,7 +6,7 @@ from safelaunch.checkpoints.manifest import take_manifest
 from safelaunch.checkpoints.verify import problem_of, ranks_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.policy.continuation import changed_variables
-from safelaunch.policy.records import CallBegan, Saved
+from safelaunch.policy.records import CallBegan, Launched, Saved
 from safelaunch.policy.sameness import differences
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.vault import shown
@@ -16,6 +16,24 @@ _MOST_DIFFERENCES_SHOWN = 6
 
 class DifferentJobError(Exception):
     """Ends the attempt before a step is taken, or a checkpoint is written."""
+
+
+def _launch_at(run: RunContext, time_s: float) -> Launched:
+    launches = run.history.launches
+    return next((each for each in reversed(launches) if each.time_s <= time_s), launches[-1])
+
+
+def _variables_changed_since(run: RunContext, time_s: float) -> list[str]:
+    """Of those that the script names."""
+    before, now = _launch_at(run, time_s).variables, run.history.launches[-1].variables
+    return sorted(changed_variables(before, now) & run.hints.variables)
+
+
+def edits_since(run: RunContext, save: Saved) -> list[str]:
+    """Changes since the save whose effect on the training we cannot see."""
+    is_edited = _launch_at(run, save.time_s).script_digest != run.hints.digest
+    variables = [f"${name} has changed" for name in _variables_changed_since(run, save.time_s)]
+    return ["the script has been edited"] * is_edited + variables
 
 
 def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> list[str]:
@@ -29,10 +47,8 @@ def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> l
     is_from_earlier_launch = recorded is not None and recorded.time_s < history.launches[-1].time_s
     if recorded and is_from_earlier_launch and recorded.output_folder != now.output_folder:
         # A new folder alone may be a timestamp. With a new variable, it is another experiment.
-        launch = [each for each in history.launches if each.time_s <= recorded.time_s][-1:]
-        before = launch[0].variables if launch else history.launches[-1].variables
-        changed = changed_variables(before, history.launches[-1].variables) & run.hints.variables
-        found += [f"${name} has changed, and so has the output folder" for name in sorted(changed)]
+        changed = _variables_changed_since(run, recorded.time_s)
+        found += [f"${name} has changed, and so has the output folder" for name in changed]
     if found and checkpoint and not (run.settings.resume and is_from_earlier_launch):
         more = len(found) - _MOST_DIFFERENCES_SHOWN
         lines = [

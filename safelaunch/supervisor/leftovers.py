@@ -16,7 +16,7 @@ from safelaunch.checkpoints.shelf import remove
 from safelaunch.host.cgroups import own_cgroup
 from safelaunch.host.held import abandoned, make_held
 from safelaunch.host.job_cgroup import remove_cgroup
-from safelaunch.protocol import LIFELINE_NAME, RUNTIME_DIR_VARIABLE
+from safelaunch.protocol import RUNTIME_DIR_VARIABLE
 from safelaunch.supervisor.loading import scratch_parents
 
 _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
@@ -56,7 +56,7 @@ def sweep() -> None:
 
 
 class Runtime:
-    """A launch's private folder, with the socket and the lifeline, and its janitor."""
+    """A launch's private folder, with the socket and the lifelines, and its janitor."""
 
     def __init__(self) -> None:
         self.name = f"safelaunch-{secrets.token_hex(8)}"
@@ -64,8 +64,6 @@ class Runtime:
         self.folder = _temp_folder() / self.name
         self._hold = make_held(self.folder, 0o700)
         (self.folder / _SCRATCH_LIST).write_bytes(b"\0".join(map(os.fsencode, scratch_parents())))
-        os.mkfifo(self.folder / LIFELINE_NAME)
-        self._lifeline = os.open(self.folder / LIFELINE_NAME, os.O_RDWR)
         # A shell does the waiting, at a tenth of Python's memory. It reads end-of-file if we die.
         self._janitor = subprocess.Popen(
             ["/bin/sh", "-c", 'read -r _ || exec "$@"', "janitor", sys.executable, "-m", __name__],
@@ -78,7 +76,6 @@ class Runtime:
 
     def close(self) -> None:
         _remove_runtime_folder(self.folder)
-        os.close(self._lifeline)
         os.close(self._hold)
         self._janitor.communicate(b"\n")
 

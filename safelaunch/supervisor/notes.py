@@ -43,7 +43,7 @@ class NoteDesk:
                     Proceed()
                 )  # a resumed attempt skips some of these, so none can be matched
             case TrackerOpens():
-                place = f"{message.tracker}/{rank.number}/{self._calls.calls_begun(rank)}"
+                place = f"{message.tracker}/{rank.number}/{self._calls.latest_call(rank)}"
                 self._trackers_opened[place] += 1
                 key = f"{place}/{self._trackers_opened[place]}"
                 first_step = self._calls.first_step(rank) if rank.phase != Phase.FINAL else None

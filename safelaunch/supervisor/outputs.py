@@ -1,12 +1,13 @@
 """The job's output folders: what was there before the run, and clearing what it left."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.checkpoints import shelf
-from safelaunch.checkpoints.verify import find_checkpoints, is_checkpoint, names_in, step_of
+from safelaunch.checkpoints.manifest import written_s
+from safelaunch.checkpoints.verify import find_checkpoints, names_in, step_of
 from safelaunch.host.birth import birth_time_s
 from safelaunch.journal import JOURNAL_NAME, Journal, read_history
 from safelaunch.policy.records import OutputSeen, SetAside
@@ -29,10 +30,7 @@ class Outputs:
     def _is_older(self, path: Path) -> bool:
         """A script may write to its folder before we learn which one that is."""
         born_s = birth_time_s(path)
-        is_attempts = (
-            self._history.attempt_is_open and born_s and born_s > self._history.attempt_began_s
-        )
-        return not is_attempts
+        return born_s is None or not self._history.is_during_attempt(born_s)
 
     def warn_of_foreign_checkpoints(self, folder: Path, started_from: str | None) -> None:
         first_step = step_of(Path(started_from)) or 0 if started_from else -1
@@ -56,38 +54,51 @@ class Outputs:
                 is_recent = path.stat().st_mtime >= self._history.first_attempt_s - 1
                 if path.parent != self._journal.folder and is_recent:
                     other = read_history(path)
-                    if other.outcome is None or other.last_alive_s > self._history.first_attempt_s:
+                    if (
+                        other.outcome is None
+                        or other.attempt_ended_s > self._history.first_attempt_s
+                    ):
                         folders.update(other.outputs)
         return folders
 
-    def _is_leftover(self, path: Path, until_s: float) -> bool:
-        if self._journal.folder.is_relative_to(path) or path.name == ".set-aside":
+    def has_unrecorded_checkpoint(self) -> bool:
+        """Whether the latest attempt seems to have saved one without our seeing it."""
+        history = self._history
+        found = (path for folder in history.outputs for path in find_checkpoints(Path(folder)))
+        unrecorded = (path for path in found if not history.saves_at(str(path)))
+        return any(history.is_during_attempt(written_s(path)) for path in unrecorded)
+
+    def _is_leftover(self, path: Path, in_use: Collection[str]) -> bool:
+        if path.name == ".set-aside" or any(Path(each).is_relative_to(path) for each in in_use):
             return False
-        if any(
-            Path(save.path).is_relative_to(path) and save.is_adopted
-            for save in self._history.saves.values()
-        ):
-            return False
-        if is_checkpoint(path) and not self._history.saves_at(str(path)):
+        if not all(self._history.saves_at(str(each)) for each in find_checkpoints(path)):
             return False  # another experiment's
         status = path.lstat()
         for stream in (1, 2):  # the job's own log
             with suppress(OSError):
                 if os.path.samestat(status, os.fstat(stream)):
                     return False
-        return (birth_time_s(path) or status.st_mtime) <= until_s
+        return self._history.is_during_attempt(birth_time_s(path) or status.st_mtime)
 
-    def clear_leftovers(self, until_s: float) -> list[str]:
-        """Move aside what failed attempts made by then: stock scripts refuse a used folder."""
+    def clear_leftovers(self, good_checkpoints: Collection[str]) -> list[str]:
+        """Move aside what the attempt made in folders with no checkpoint: scripts refuse those."""
+        history = self._history
         lines = []
-        shared = self._shared_with_other_runs()
-        for name, before in self._history.outputs.items():
+        finished = {history.first_record(call).output_folder for call in sorted(history.calls)[:-1]}
+        in_use = [
+            *self._shared_with_other_runs(),
+            *filter(None, finished),
+            str(self._journal.folder),
+        ]
+        for name, before in history.outputs.items():
             folder = Path(name)
-            if name in shared or Path.cwd().is_relative_to(folder):
-                continue  # we cannot tell who made what there
+            if name in in_use or Path.cwd().is_relative_to(folder):
+                continue  # we cannot tell who made what there, or it holds a finished call's work
+            if any(Path(checkpoint).is_relative_to(folder) for checkpoint in good_checkpoints):
+                continue
             try:
                 made = sorted(names_in(folder) - before)
-                if names := [each for each in made if self._is_leftover(folder / each, until_s)]:
+                if names := [each for each in made if self._is_leftover(folder / each, in_use)]:
                     shelves = shelf.shelves_for(folder, self._journal.folder)
                     label = f"attempt-{self._history.attempts}"
                     target = shelf.set_aside(folder, names, shelves, label)

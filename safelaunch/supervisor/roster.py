@@ -4,25 +4,34 @@ import hashlib
 import time
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 
 from safelaunch.host import processes
 from safelaunch.policy.diagnose import Failure
 from safelaunch.policy.remedies import Adjustments
 from safelaunch.protocol import Message, Progress
 from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, RankInfo, Welcome
+from safelaunch.supervisor.lifelines import Lifelines
 from safelaunch.supervisor.server import Rank
 
 
 @dataclass
 class _Life:
-    began_s: float
+    lifeline: Path | None = None
     ended_s: float | None = None  # when it raised, said goodbye or vanished
     exception: str | None = None
     said_goodbye: bool = False
 
 
 class Roster:
-    def __init__(self, run_seed: int, adjustments: Adjustments, launcher_is_the_job: bool) -> None:
+    def __init__(
+        self,
+        run_seed: int,
+        adjustments: Adjustments,
+        launcher_is_the_job: bool,
+        lifelines: Lifelines,
+    ) -> None:
+        self._lifelines = lifelines
         self.launcher_pid = 0
         self.statuses: dict[int, int] = {}
         self._run_seed = run_seed
@@ -38,8 +47,10 @@ class Roster:
                 rank.step = rank.step if message.step is None else message.step
             case Hello():
                 rank.pid, rank.parent_pid = message.pid, message.parent_pid
-                self._lives[rank] = _Life(time.monotonic())
-                rank.answer(Welcome(self._seed_for(message.local_rank), dict(self._adjustments)))
+                lifeline = self._lifelines.open()
+                self._lives[rank] = _Life(lifeline)
+                seed = self._seed_for(message.local_rank)
+                rank.answer(Welcome(seed, dict(self._adjustments), str(lifeline or "") or None))
             case RankInfo():
                 rank.info = message
             case Raised():
@@ -59,18 +70,19 @@ class Roster:
         return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big")
 
     def _end(self, rank: Rank) -> _Life:
-        life = self._lives.setdefault(rank, _Life(time.monotonic()))
+        life = self._lives.setdefault(rank, _Life())
         life.ended_s = life.ended_s or time.monotonic()
         return life
 
     def drop(self, rank: Rank) -> None:
         life = self._end(rank)
-        if life.said_goodbye:
-            return
-        if processes.is_running(rank.pid):  # it replaced itself with another program
+        if processes.is_running(rank.pid):  # it is finishing, or has become another program
             life.said_goodbye = True
-        elif fatal_signal := processes.fatal_signal(rank.pid):
+            return
+        if not life.said_goodbye and (fatal_signal := processes.fatal_signal(rank.pid)):
             self.statuses.setdefault(rank.pid, -fatal_signal)
+        if life.lifeline:
+            self._lifelines.cut(life.lifeline)
 
     def ranks(self) -> list[Rank]:
         """The latest process of each rank. Until one says so, the job's top Python processes."""

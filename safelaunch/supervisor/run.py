@@ -1,6 +1,5 @@
 """The attempt loop."""
 
-import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -19,10 +18,6 @@ from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.invocation import job_environment, launcher_argv
 from safelaunch.supervisor.unseen import record_unseen_saves
 from safelaunch.supervisor.vault import shown
-
-# A supervisor that was killed recorded no end. What appeared this long after its last record
-# is taken for someone else's.
-_UNRECORDED_S = 600
 
 
 class Supervisor:
@@ -60,16 +55,14 @@ class Supervisor:
             adjustments = self._record_end(outcome, adjustments, decision)
             if not decision.retry:
                 return self._finish(outcome, decision, lines)
-            self._run.report("\n".join(lines + self._clear(until_s=math.inf)))
+            self._run.report("\n".join(lines + self._clear()))
             if stop_signal := self._machinery.signals.pending_stop():
                 return self._stop_between_attempts(stop_signal)
 
     def _take_over(self) -> None:
         """Tidy up after an earlier launch, whose supervisor may have been killed."""
-        history = self._history
         self._run.vault.forget_deleted_folders()
-        lines = self._settle(look_for_unseen_saves=history.attempt_is_open)
-        lines += self._clear(history.last_alive_s + _UNRECORDED_S * history.attempt_is_open)
+        lines = self._settle() + self._clear()
         self._run.say("\n".join(["continuing the last run of this command", *lines]))
 
     def _attempt(self, adjustments: dict[str, int], changes: list[str]) -> Outcome:
@@ -103,15 +96,17 @@ class Supervisor:
     def _own(found: tuple[Saved, str] | None) -> tuple[Saved, str] | None:
         return None if found is None or found[0].is_adopted else found
 
-    def _settle(self, look_for_unseen_saves: bool = True) -> list[str]:
-        if look_for_unseen_saves and (folder := self._run.settings.checkpoint_dir):
+    def _settle(self) -> list[str]:
+        if folder := self._run.settings.checkpoint_dir:
             record_unseen_saves(self._run.journal, Path(os.path.realpath(folder)))
         return self._run.vault.settle()
 
-    def _clear(self, until_s: float) -> list[str]:
-        if self._history.stood_back or self._own(self._run.vault.latest_good()):
+    def _clear(self) -> list[str]:
+        if self._history.stood_back:
             return []
-        return self._run.outputs.clear_leftovers(until_s)
+        newest = map(self._run.vault.newest_good, self._history.calls_with_saves())
+        folders = [save.path for save, _ in filter(None, newest) if not save.is_private]
+        return self._run.outputs.clear_leftovers(folders)
 
     def _decide(self, outcome: Outcome, adjustments: dict[str, int], progressed: bool) -> Decision:
         run = self._run
@@ -122,7 +117,8 @@ class Supervisor:
         obstacle = obstacle_to_restart(
             self._history,
             run.hints,
-            ranks_reported=bool(outcome.phases),
+            is_in_view=outcome.is_in_view,
+            has_unrecorded_checkpoint=run.outputs.has_unrecorded_checkpoint(),
             has_good_checkpoint=run.vault.latest_good() is not None,
             has_checkpoint_dir=run.settings.checkpoint_dir is not None,
             retries_were_asked_for=retries is not None,
@@ -154,7 +150,8 @@ class Supervisor:
             rank=blamed.rank if blamed else None,
             step=blamed.step if blamed else None,
             peak_bytes_by_phase=dict(outcome.peak_bytes_by_phase),
-            adjustments=adjustments,
+            adjustments=adjustments
+            | ({remedies.SHARE_WEIGHTS: 1} if outcome.shared_weights else {}),
             next_adjustments=upcoming,
         )
         self._run.journal.append(record)

@@ -1,12 +1,9 @@
-"""The state folder: finding the run that a launch continues, or opening a new one."""
+"""Finding the run that a launch continues, or opening a new one."""
 
-import errno
 import fcntl
-import hashlib
 import os
 import secrets
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,58 +17,23 @@ from safelaunch.policy.continuation import PastRun
 from safelaunch.policy.history import History
 from safelaunch.policy.records import FORMAT_VERSION, Launched, RunOpened
 from safelaunch.policy.script import ScriptHints
+from safelaunch.policy.stamps import without_stamps
 from safelaunch.settings import Settings
+from safelaunch.supervisor.state_folder import run_folders, serial_of
 from safelaunch.supervisor.vault import Vault
 
-_MOST_RUNS_READ = 500  # of one command
 
-
-def _fallback_folders(environ: Mapping[str, str]) -> list[Path]:
-    name = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:12]
-    home = environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return [Path(home, "safelaunch", name), Path(tempfile.gettempdir(), f"safelaunch-state-{name}")]
-
-
-def writable_state_folder(
-    wanted: Path, environ: Mapping[str, str], say: Callable[[str], None]
-) -> Path:
-    problem = None
-    for folder in (wanted, *_fallback_folders(environ)):
-        try:
-            if problem:  # a fallback may lie in a folder that everyone can write
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-                if folder.lstat().st_uid != os.geteuid():
-                    continue
-            (folder / "runs").mkdir(parents=True, exist_ok=True)
-            (folder / "runs" / ".gitignore").write_text("*\n")
-            if not os.access(folder / "runs", os.W_OK):
-                raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        except OSError as error:
-            problem = problem or f"cannot write to {wanted} ({error.strerror})"
-            continue
-        if problem:
-            say(f"{problem}: the journal goes to {folder}")
-        return Path(os.path.realpath(folder))
-    raise UsageError(f"{problem}: choose another folder with --state-dir")
-
-
-def key_of(command: Command, settings: Settings, environ: Mapping[str, str]) -> str:
-    words = (command.launcher, command.script, *command.script_args)
+def key_of(
+    command: Command, settings: Settings, environ: Mapping[str, str], loose: bool = False
+) -> str:
+    """A loose key leaves out the timestamps in the command."""
+    words = [command.launcher, command.script, *command.script_args]
+    if loose:
+        words = list(map(without_stamps, words))
     array_task = environ.get("SLURM_ARRAY_TASK_ID")
     return continuation.run_key(
         str(Path.cwd()), command.options, words, array_task, settings.run_id
     )
-
-
-def _serial(folder: Path) -> int:
-    return int(folder.name.rpartition("-")[2])
-
-
-def run_folders(state_folder: Path, key: str = "*") -> list[Path]:
-    """Oldest first, for one key."""
-    folders = (path.parent for path in state_folder.glob(f"runs/{key}-*/{JOURNAL_NAME}"))
-    numbered = (folder for folder in folders if folder.name.rpartition("-")[2].isdecimal())
-    return sorted(numbered, key=_serial)[-_MOST_RUNS_READ:]
 
 
 @contextmanager
@@ -105,7 +67,7 @@ def _past_run(folder: Path) -> PastRun:
     history = read_history(folder / JOURNAL_NAME)
     if (descriptor := _hold(folder, history)) is not None:
         os.close(descriptor)
-    return PastRun(folder.name, _serial(folder), history, is_live=descriptor is None)
+    return PastRun(folder.name, serial_of(folder), history, is_live=descriptor is None)
 
 
 def _has_checkpoint(run: PastRun | None) -> bool:
@@ -118,7 +80,9 @@ def _has_checkpoint(run: PastRun | None) -> bool:
 def _open(folder: Path, history: History, say: Callable[[str], None]) -> Journal:
     if (descriptor := _hold(folder, history)) is None:
         raise UsageError(f"another launch holds the journal in {folder}")
-    return Journal(folder / JOURNAL_NAME, descriptor, say)
+    journal = Journal(folder / JOURNAL_NAME, descriptor, say)
+    journal.end_lost_attempt()
+    return journal
 
 
 def _open_new(
@@ -133,19 +97,15 @@ def _open_new(
             return _open(folder, History(), say)
 
 
-def _requeued_run(state_folder: Path, command: Command, slurm_job: str) -> PastRun | None:
-    """The batch script may have made another command this time, with a timestamp in it."""
-    return next(
-        (
-            run
-            for run in map(_past_run, run_folders(state_folder))
-            if continuation.is_requeued_as(run, slurm_job)
-            and run.history.opened
-            and run.history.opened.script == command.script
-            and continuation.was_cut_short(run.history)
-        ),
-        None,
-    )
+def _retire(journal: Journal, say: Callable[[str], None]) -> None:
+    """A new run takes this one's place."""
+    vault = Vault(journal, say)
+    vault.forget_deleted_folders()
+    if journal.history.outcome is None:  # it crashed before it could tidy up
+        for line in vault.settle():
+            say(line)
+    vault.release_all()
+    journal.close()
 
 
 def open_run(
@@ -156,19 +116,23 @@ def open_run(
     environ: Mapping[str, str],
     say: Callable[[str], None],
 ) -> Journal:
-    key = key_of(command, settings, environ)
-    marks = continuation.variable_marks(environ)
-    slurm_job = environ.get("SLURM_JOB_ID")
-    is_requeue = environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+    key, loose_key = (key_of(command, settings, environ, loose) for loose in (False, True))
+    launch = Launched(
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        script_digest=hints.digest,
+        config_digest=hints.config_digest,
+        variables=continuation.variable_marks(environ),
+        slurm_job=environ.get("SLURM_JOB_ID"),
+        slurm_restart=environ.get("SLURM_RESTART_COUNT"),
+    )
     with _one_launch_at_a_time(state_folder):
         runs = [_past_run(folder) for folder in run_folders(state_folder, key)]
         requeued = None
-        if is_requeue and slurm_job:
-            same_job = [run for run in runs if continuation.is_requeued_as(run, slurm_job)]
-            requeued = continuation.latest_match(same_job, marks, ()) or _requeued_run(
-                state_folder, command, slurm_job
-            )
-        past = requeued or continuation.latest_match(runs, marks, hints.variables)
+        if launch.slurm_job and launch.slurm_restart not in (None, "0"):
+            all_runs = [_past_run(folder) for folder in run_folders(state_folder)]
+            requeued = continuation.requeued_match(all_runs, launch, loose_key, hints.variables)
+        past = requeued or continuation.latest_match(runs, launch.variables, hints.variables)
         choice = continuation.choose(
             past.history if past else None,
             is_requeue=requeued is not None,
@@ -181,23 +145,16 @@ def open_run(
             raise UsageError(choice.refusal)
         if choice.notice:
             say(choice.notice)
-        journal = _open(state_folder / "runs" / past.name, past.history, say) if past else None
-        if journal and journal.damaged_lines and choice.continues:
-            say(f"passing over a torn record in {journal.folder / JOURNAL_NAME}")
-        if journal and not choice.continues:
-            vault = Vault(journal, say)
-            vault.forget_deleted_folders()
-            if journal.history.outcome is None:  # it crashed before it could tidy up
-                for line in vault.settle():
-                    say(line)
-            vault.release_all()
-            journal.close()
-        if journal is None or not choice.continues:
+        if past and choice.continues:
+            journal = _open(state_folder / "runs" / past.name, past.history, say)
+            if journal.damaged_lines:
+                say(f"passing over a torn record in {journal.folder / JOURNAL_NAME}")
+        else:
+            if past:
+                _retire(_open(state_folder / "runs" / past.name, past.history, say), say)
             journal = _open_new(state_folder, key, runs, say)
         if journal.history.opened is None:
-            is_beside = any(run.is_live for run in runs)
-            journal.append(
-                RunOpened(FORMAT_VERSION, command.script, secrets.randbits(63), is_beside)
-            )
-        journal.append(Launched(os.getpid(), socket.gethostname(), hints.digest, marks, slurm_job))
+            seed, is_beside = secrets.randbits(63), any(run.is_live for run in runs)
+            journal.append(RunOpened(FORMAT_VERSION, command.script, seed, loose_key, is_beside))
+        journal.append(launch)
     return journal

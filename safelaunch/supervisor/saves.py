@@ -9,8 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from safelaunch.checkpoints import shelf
-from safelaunch.checkpoints.manifest import state_files, take_manifest
-from safelaunch.checkpoints.verify import problem_of
+from safelaunch.checkpoints.manifest import (
+    Manifest,
+    file_times,
+    is_engine_file,
+    state_files,
+    take_manifest,
+)
+from safelaunch.checkpoints.verify import has_checkpoint_name, problem_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved, SaveDisowned
@@ -31,7 +37,25 @@ class _Save:
     callbacks: dict[int, dict[str, Any]] = field(default_factory=dict)
     sealed_ranks: set[int] = field(default_factory=set)
     unlinked: dict[str, Path] = field(default_factory=dict)
+    is_private: bool = False
+    times_before: dict[str, float] = field(default_factory=dict)  # of the files in rank 0's folder
+    engine_wrote: set[str] = field(default_factory=set)
     record: Saved | None = None
+
+    def changed_files(self) -> set[str]:
+        times = file_times(Path(self.paths[0]))
+        return {name for name, time_s in times.items() if self.times_before.get(name) != time_s}
+
+    def manifest(self) -> Manifest:
+        """In a folder that the script may use for other things, only what belongs to the save."""
+        path = Path(self.paths[0])
+        if has_checkpoint_name(path):
+            return take_manifest(path)
+        engine = self.engine_wrote | set(filter(is_engine_file, state_files(path)))
+        added = take_manifest(path, self.changed_files() - engine)
+        # A large one, such as best.pt, may be rewritten in place, which would spoil the twin.
+        small = {name: each for name, each in added.items() if each[0] < shelf.LINK_FROM_BYTES}
+        return take_manifest(path, sorted(engine)) | small
 
 
 class SaveDesk:
@@ -54,6 +78,8 @@ class SaveDesk:
             save.callbacks[rank.number] = message.callbacks
             if isinstance(message, SaveEnded):
                 save.endings[rank.number] = message
+                if rank.number == 0:
+                    self._rank_0_ends(save)
             else:
                 save.sealed_ranks.add(rank.number)
                 if message.after_step:
@@ -74,6 +100,9 @@ class SaveDesk:
         is_new_path = message.path not in save.paths.values()
         save.paths[rank.number] = message.path
         save.expected_ranks = max(save.expected_ranks, len(save.paths))
+        save.is_private = message.is_private
+        if rank.number == 0:
+            save.times_before = file_times(Path(message.path))
         if not is_new_path:
             return
         for other_key, other in list(self._saves.items()):
@@ -85,10 +114,17 @@ class SaveDesk:
             message.path,
             existed=path.exists(),
             over_foreign_files=not is_ours and bool(state_files(path)),
-            is_private=message.path.startswith(tuple(self._calls.private_folders)),
+            is_private=message.is_private,
         )
         self._journal.append(record, durable=True)
         save.unlinked |= self._vault.make_way(path)
+
+    def _rank_0_ends(self, save: _Save) -> None:
+        save.engine_wrote = save.changed_files()
+        with suppress(OSError):  # what this save has not written again
+            for name, twin in save.unlinked.items():
+                if not is_engine_file(name):
+                    shelf.mirror(twin, Path(save.paths[0]), [name])
 
     def _advance(self, key: tuple[int, str], save: _Save, world_size: int) -> None:
         is_sealed = len(save.sealed_ranks) >= save.expected_ranks
@@ -102,14 +138,10 @@ class SaveDesk:
             return
         path = Path(save.paths[0])
         record = save.record or self._first_record(save, path, world_size)
-        if is_sealed:
-            with suppress(OSError):  # what this save did not write again
-                for name, twin in save.unlinked.items():
-                    shelf.mirror(twin, path, [name])
         save.record = replace(
             record,
             sealed=is_sealed,
-            files=take_manifest(path),
+            files=save.manifest(),
             problem=problem_of(path, record.ranks),
             callbacks={rank: states for rank, states in save.callbacks.items() if states},
         )
@@ -117,7 +149,8 @@ class SaveDesk:
         if not is_sealed:
             return
         if save.record.problem:
-            if not self._calls.was_warned(save.call):
+            began = self._journal.history.calls.get(save.call, {}).values()
+            if not any(each.cannot_resume for each in began):  # or we have said so already
                 self._say(
                     f"no retry can resume from the saves in {shown(path.parent)}: "
                     f"{save.record.problem}"
@@ -144,8 +177,9 @@ class SaveDesk:
             ranks=world_size if len(save.endings) == world_size else 1,
             files={},
             boot_id=boot_id(),
-            is_private=str(path).startswith(tuple(self._calls.private_folders)),
+            is_private=save.is_private,
             is_last=save.endings[0].is_last,
             epoch_end_pending=save.endings[0].epoch_end_pending,
             traits=tuple(sorted(traits)),
+            samplers={rank: each.sampler for rank, each in save.endings.items() if each.sampler},
         )

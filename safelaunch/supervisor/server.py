@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from safelaunch.protocol import REQUEST_MARK, Message, Phase, decode, encode
+from safelaunch.protocol import REQUEST_MARK, Message, Phase, Proceed, decode, encode
 from safelaunch.protocol.process import RankInfo
 
 _ANSWER_TIMEOUT_S = 5  # only a stopped process leaves its socket's buffer full
@@ -74,6 +74,8 @@ class Server:
             try:
                 message = decode(line.removeprefix(REQUEST_MARK))
             except ValueError:  # a signal handler's message cut into another
+                if line.startswith(REQUEST_MARK):
+                    rank.answer(Proceed())
                 continue
             rank.awaits_answer |= line.startswith(REQUEST_MARK)
             yield rank, message

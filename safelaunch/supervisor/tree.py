@@ -62,6 +62,13 @@ class ProcessTree:
                 excluded.update(process.children(recursive=True))
         return [each for each in psutil.Process().children(recursive=True) if each not in excluded]
 
+    def names(self) -> list[str]:
+        names = set()
+        for process in self.members():
+            with suppress(psutil.Error):
+                names.add(process.name())
+        return sorted(names)
+
     def send(self, signal_number: int, *, only_our_group: bool = False) -> bool:
         """Signal the job's processes. False if there are none."""
         members = self.members()

@@ -4,20 +4,24 @@ import re
 from pathlib import Path
 
 from safelaunch.checkpoints.files import file_problem
-from safelaunch.checkpoints.manifest import state_files, take_manifest
+from safelaunch.checkpoints.manifest import state_files, take_manifest, written_s
 from safelaunch.checkpoints.verify import is_checkpoint, names_in, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved
 from safelaunch.protocol.training import Trait
 
-_CLOCK_GRAIN_S = 0.02  # file times come from a clock that lags by up to a tick
 _STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".pkl", ".safetensors")
+_STATE_NAME = re.compile(r".*(\d|last|latest|checkpoint|ckpt|state|snapshot).*", re.IGNORECASE)
 
 
-def _written_s(path: Path) -> float:
-    times = ((path / name).stat().st_mtime for name in state_files(path))
-    return max(times, default=path.stat().st_mtime)
+def _could_be_a_save(path: Path) -> bool:
+    is_state_file = path.suffix in _STATE_SUFFIXES and bool(_STATE_NAME.fullmatch(path.name))
+    return is_checkpoint(path) or (is_state_file and path.is_file())
+
+
+def _series(path: Path | str) -> str:
+    return re.sub(r"\d+", "", Path(path).name)
 
 
 def _shape(names: list[str]) -> set[str]:
@@ -43,15 +47,9 @@ def record_unseen_saves(journal: Journal, folder: Path) -> None:
         or history.unfinished
     ):
         return
-    paths = (folder / name for name in names_in(folder))
-    written = sorted(
-        (_written_s(path), path)
-        for path in paths
-        if is_checkpoint(path) or (path.suffix in _STATE_SUFFIXES and path.is_file())
-    )
-    new = [
-        path for written_s, path in written if written_s >= history.attempt_began_s - _CLOCK_GRAIN_S
-    ]
+    paths = filter(_could_be_a_save, (folder / name for name in names_in(folder)))
+    written = sorted((written_s(path), path) for path in paths)
+    new = [path for time_s, path in written if history.is_during_attempt(time_s)]
     for path in new:
         previous = next(iter(history.candidates(LOOP_CALL)), None)
         files = take_manifest(path)
@@ -66,5 +64,7 @@ def record_unseen_saves(journal: Journal, folder: Path) -> None:
                     serial, str(path), LOOP_CALL, step, None, files, boot_id(), True, traits=traits
                 )
             )
-        elif path == new[-1]:
+        elif path == new[-1] and (
+            path.is_dir() or (previous and _series(previous.path) == _series(path))
+        ):
             journal.append(SaveBegan(str(path), existed=False, over_foreign_files=True))

@@ -11,11 +11,11 @@ from pathlib import Path
 
 from safelaunch.checkpoints import shelf
 from safelaunch.checkpoints.files import file_problem
-from safelaunch.checkpoints.manifest import first_change, state_files, take_manifest
-from safelaunch.checkpoints.verify import problem_of
+from safelaunch.checkpoints.manifest import file_times, first_change, is_engine_file, take_manifest
+from safelaunch.checkpoints.verify import has_checkpoint_name, problem_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
-from safelaunch.policy.records import Kept, PutBack, Saved, SetAside
+from safelaunch.policy.records import Kept, PutBack, SaveBegan, Saved, SaveDisowned, SetAside
 
 _ROOM_FOR_A_SAVE = 1.1  # times the size of the last one
 
@@ -24,6 +24,11 @@ def shown(path: Path | str) -> str:
     """A path as the user would type it here."""
     path = Path(path)
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _is_part_of(path: Path, save: Saved) -> bool:
+    """Whether those of the save's files that the folder still has are unchanged."""
+    return take_manifest(path, save.files).items() <= save.files.items()
 
 
 class Vault:
@@ -120,17 +125,15 @@ class Vault:
         }
 
     def _set_aside(
-        self, path: Path, why: str, *, is_whole_folder: bool, is_disposable: bool
+        self, path: Path, names: list[str], why: str, is_disposable: bool = False
     ) -> str:
-        names = ["."] if is_whole_folder else state_files(path)
         earlier = self._history.latest_torn
         try:
             shelves = shelf.shelves_for(path.parent, self._journal.folder)
             target = shelf.set_aside(path, names, shelves, path.name)
         except OSError as error:
             return f"{shown(path)} {why}, and cannot be moved ({error.strerror})"
-        if not is_whole_folder:
-            shelf.remove_empty_folders(path)
+        shelf.remove_empty_folders(path)
         self._journal.append(SetAside(str(path), str(target), is_disposable))
         if is_disposable and earlier and earlier != str(target):  # only the latest one is kept
             shelf.remove(Path(earlier))
@@ -138,7 +141,7 @@ class Vault:
 
     def _put_back(self, save: Saved, twin: Path) -> list[str]:
         path = Path(save.path)
-        if not take_manifest(path).items() <= save.files.items():
+        if not _is_part_of(path, save):
             return []  # something else lives there now, so the resume reads the twin
         try:
             shelf.mirror(twin, path, save.files)
@@ -154,18 +157,7 @@ class Vault:
         if history.stood_back:
             return lines
         for began in list(history.unfinished.values()):
-            path = Path(began.path)
-            if began.is_private:
-                shelf.remove(path)
-            elif path.exists():
-                lines.append(
-                    self._set_aside(
-                        path,
-                        "was still being saved",
-                        is_whole_folder=not began.existed,
-                        is_disposable=not began.over_foreign_files,
-                    )
-                )
+            lines += self._clear_torn(began)
         for call in history.calls_with_saves()[:1]:
             for save in history.candidates(call):
                 if (copy := self.good_copy(save)) is None:
@@ -176,11 +168,31 @@ class Vault:
                 break
         return lines
 
+    def _clear_torn(self, began: SaveBegan) -> list[str]:
+        path = Path(began.path)
+        if began.is_private:
+            shelf.remove(path)
+        if not path.exists():
+            return []
+        times = file_times(path)
+        if any(time_s > self._history.attempt_ended_s for time_s in times.values()):
+            self._journal.append(SaveDisowned(began.path))  # something else has saved there since
+            return []
+        earlier = {name for save in self._history.saves_at(began.path) for name in save.files}
+        of_the_save = [name for name in times if is_engine_file(name) or name in earlier]
+        is_dedicated = has_checkpoint_name(path)
+        names = ["."] if is_dedicated or not began.existed else of_the_save
+        has_nothing_else = is_dedicated or began.existed or len(of_the_save) == len(times)
+        is_disposable = has_nothing_else and not began.over_foreign_files
+        return (
+            [self._set_aside(path, names, "was still being saved", is_disposable)] if names else []
+        )
+
     def _retire(self, save: Saved, has_twin: bool = False) -> list[str]:
         path = Path(save.path)
         if save.serial in self._history.displaced or save.is_adopted or not path.exists():
             return []
-        if has_twin and take_manifest(path).items() <= save.files.items():
+        if has_twin and _is_part_of(path, save):
             return []  # half deleted, and about to be made whole
         if self._history.is_torn(save):
             why = "lacks what the script adds after each save"
@@ -188,7 +200,8 @@ class Vault:
             why = f"is damaged ({damage})"
         else:  # whole, but no longer ours: perhaps another experiment saved over it
             return [f"{shown(path)} is passed over: {first_change(path, save.files)}"]
-        return [self._set_aside(path, why, is_whole_folder=False, is_disposable=False)]
+        names = ["."] if has_checkpoint_name(path) else list(take_manifest(path, save.files))
+        return [self._set_aside(path, names, why)] if names else []
 
     def forget_deleted_folders(self) -> None:
         """A user who deletes the output folder between two launches wants it gone."""

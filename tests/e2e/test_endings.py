@@ -14,8 +14,8 @@ from tests.e2e.support import DIRECT
 # It leaves a daemon behind that the agent is not in, and that no signal to its group reaches.
 WAITER = """
 import os, signal, subprocess
-subprocess.Popen(["sleep", "1000"], start_new_session=True)
 if not os.path.exists("waiting"):
+    subprocess.Popen(["sleep", "1000"], start_new_session=True)
     open("waiting", "w")
     signal.pause()
 """
@@ -42,9 +42,7 @@ def runs_in(folder):
     ],
 )
 def test_the_same_command_continues_a_run_unless_the_user_stopped_it(tmp_path, stop, status, runs):
-    job = waiting_job(
-        tmp_path, preexec_fn=lambda: signal.signal(stop, signal.SIG_DFL) if stop != 9 else 0
-    )
+    job = waiting_job(tmp_path)
     job.process.send_signal(stop)
     assert job.finish().status == status
     harness.safelaunch(WAIT, tmp_path).ok()
@@ -65,6 +63,21 @@ def test_the_next_launch_sweeps_up_when_the_janitor_was_killed_too(tmp_path):
     again = [sys.executable, "-m", "safelaunch", *WAIT]
     subprocess.run(again, cwd=tmp_path, env=job.environ, preexec_fn=job.enter_cgroup, check=True)
     job.finish()
+
+
+def test_what_a_successful_job_leaves_running_is_named_and_ended(tmp_path):
+    run = harness.safelaunch(["--launcher", "none", "sh", "-c", "setsid sleep 1000 &"], tmp_path)
+    assert "ending what the job left running: sleep" in run.ok().said
+
+
+def test_a_script_that_takes_ctrl_c_as_its_cue_to_finish_succeeds(tmp_path):
+    script = (
+        "import signal; signal.signal(2, lambda *_: exit(0)); open('waiting', 'w'); signal.pause()"
+    )
+    job = harness.start_safelaunch([*DIRECT, "-c", script], tmp_path)
+    job.wait_for(tmp_path / "waiting")
+    job.process.send_signal(signal.SIGINT)
+    job.finish().ok()
 
 
 def test_under_nohup_a_hang_up_is_ignored(tmp_path):
@@ -131,7 +144,9 @@ def test_two_launches_at_once_are_two_runs_that_their_variables_tell_apart(tmp_p
 
 
 def test_array_tasks_stay_apart_and_a_requeue_is_the_same_run(tmp_path):
-    job = waiting_job(tmp_path, "--fresh", env={"SLURM_JOB_ID": 71, "SLURM_ARRAY_TASK_ID": 1})
+    env = {"SLURM_JOB_ID": 71, "SLURM_ARRAY_TASK_ID": 1}
+    job = harness.start_safelaunch(["--fresh", *WAIT, "out-20260101-1200"], tmp_path, env=env)
+    job.wait_for(tmp_path / "waiting")
     job.process.terminate()
     job.finish()
     other_task = harness.safelaunch(
@@ -139,7 +154,7 @@ def test_array_tasks_stay_apart_and_a_requeue_is_the_same_run(tmp_path):
     )
     assert "continuing" not in other_task.ok().said
     env = {"SLURM_JOB_ID": 71, "SLURM_ARRAY_TASK_ID": 1, "SLURM_RESTART_COUNT": 1}
-    requeued = harness.safelaunch(["--fresh", *WAIT, "--stamp=later"], tmp_path, env=env).ok()
+    requeued = harness.safelaunch(["--fresh", *WAIT, "out-20260102-0930"], tmp_path, env=env).ok()
     assert "continuing" in requeued.said
 
 

@@ -110,7 +110,15 @@ def test_lora_under_torchrun_with_a_damaged_checkpoint(tmp_path):
     job = trainer_job("lora")
     expected = undisturbed(tmp_path / "reference", job, ranks=2)
     folder = made(tmp_path / "ours")
-    command = ["--launcher", "torchrun", "--nproc", "2", "--master-port", harness.free_port(), *job]
+    command = [
+        "--launcher",
+        "torchrun",
+        "--nproc-per-node",
+        "2",
+        "--master-port",
+        harness.free_port(),
+        *job,
+    ]
     first = harness.start_safelaunch(command, folder, env={"HOLD": "step-10"})
     first.wait_for(folder / "held-0")
     first.wait_for(folder / "held-1")

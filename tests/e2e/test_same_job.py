@@ -49,6 +49,16 @@ def test_a_resume_that_would_train_differently_stops_and_names_the_difference(tm
     assert steps_in(tmp_path) == f"{span(1, 9)} {span(9, 18)}"
 
 
+def test_progress_made_without_us_is_not_trained_over(tmp_path):
+    job = trainer_job(start="last", save_total_limit=1)
+    cut_short(tmp_path, job)
+    undisturbed(tmp_path, job)
+    run = harness.safelaunch([*NAMED, *DIRECT, *job], tmp_path)
+    assert run.status == 2
+    assert "out/checkpoint-12, which something else has saved since" in run.said
+    assert [path.name for path in tmp_path.glob("out/checkpoint-*")] == ["checkpoint-12"]
+
+
 def test_an_edited_script_is_not_resumed_unasked(tmp_path):
     source, *arguments = trainer_job()
     script = tmp_path / "job.py"

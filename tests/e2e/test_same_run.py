@@ -121,6 +121,41 @@ def test_a_save_before_an_epochs_evaluation(tmp_path, eval_on_start):
     assert result_in(tmp_path / "ours") == expected
 
 
+def test_a_script_that_skips_the_folds_that_it_has_finished(tmp_path):
+    job = trainer_job("folds", "skips-finished")
+    expected = undisturbed(tmp_path / "reference", job)
+    with_faults(tmp_path / "ours", job, "step-b10")
+    assert result_in(tmp_path / "ours")["weights"] == expected["weights"][1:]
+    assert steps_in(tmp_path / "ours").count("b") == 13
+
+
+def test_a_callbacks_pause_is_not_the_end_for_a_later_launch(tmp_path):
+    harness.safelaunch([*DIRECT, *trainer_job()], tmp_path, env={"PAUSE_AT": 9}).ok()
+    run = harness.safelaunch(["--resume", *DIRECT, *trainer_job()], tmp_path).ok()
+    assert steps_in(tmp_path) == span(1, 12)
+    assert "which we take for a pause" in run.said
+    assert result_in(tmp_path) == undisturbed(tmp_path / "reference", trainer_job())
+
+
+def test_group_by_length_keeps_its_order_in_the_second_epoch(tmp_path):
+    job = trainer_job(train_sampling_strategy="group_by_length")
+    expected, ours, said = compare(tmp_path, job, "checkpoint-8", "step-10")
+    assert ours == expected
+    assert "from out/checkpoint-8: exact" in said
+
+
+def test_callbacks_with_state_that_cannot_be_put_back(tmp_path):
+    job = trainer_job("freezing", "averaging")
+    expected = undisturbed(tmp_path / "reference", job)
+    run = with_faults(tmp_path / "ours", job, "step-10")
+    assert result_in(tmp_path / "ours") == expected  # the freezing was done again
+    assert "the script had frozen or unfrozen weights" in run.said
+    assert (
+        "a callback keeps state"
+        in with_faults(tmp_path / "b", trainer_job("averaging"), "step-10").said
+    )
+
+
 def test_an_unseeded_split_comes_out_the_same(tmp_path):
     job = trainer_job("unseeded")
     plain = made(tmp_path / "plain")

@@ -40,6 +40,8 @@ class Faults(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         if "extra-save" in shape and state.epoch == 1:
             control.should_save = True
+        if os.environ.get("PAUSE_AT") == str(state.global_step):
+            control.should_save = control.should_training_stop = True
 
 
 class Counting(transformers.TrainerCallback):
@@ -48,6 +50,23 @@ class Counting(transformers.TrainerCallback):
 
     def on_evaluate(self, args, state, control, **kwargs):
         self.evaluations.append(state.global_step)
+
+
+class Freezing(transformers.TrainerCallback):
+    done = False
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        if state.global_step >= 2 and not self.done:
+            model.lm_head.weight.requires_grad = False
+            self.done = True
+
+
+class Averaging(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.helper = argparse.Namespace(shadow=[model.lm_head.weight.detach().clone()])
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.helper.shadow[0].data.lerp_(model.lm_head.weight.data, 0.1)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -97,6 +116,7 @@ def make_trainer(model, train_rows, **overrides):
     if "refuses-used-folder" in shape and os.path.isdir(output) and not get_last_checkpoint(output):
         assert os.listdir(output) in ([], ["notes.md"]), "the output folder is not empty"
     callbacks = [Faults(), counting]
+    callbacks += [Freezing()] * ("freezing" in shape) + [Averaging()] * ("averaging" in shape)
     if "early-stopping" in shape:
         callbacks.append(transformers.EarlyStoppingCallback(3, early_stopping_threshold=10))
     return transformers.Trainer(
@@ -144,7 +164,10 @@ digests = []
 for stage in ("a", "b", "c") if shape & {"stages", "folds"} else ("",):
     if "folds" in shape:
         model, rows = load_model(), common.rows(12 * world_size, seed=ord(stage))
-    trainer = make_trainer(model, rows)
+    own_folder = {"output_dir": f"out/{stage}"} if "skips-finished" in shape else {}
+    if own_folder and os.path.exists(f"out/{stage}/checkpoint-12"):
+        continue
+    trainer = make_trainer(model, rows, **own_folder)
     output = trainer.train(resume_from_checkpoint=start_of(trainer))
     assert trainer.is_deepspeed_enabled == ("deepspeed" in shape)
     with open(f"outputs-{common.RANK}", "a") as file:

@@ -116,6 +116,8 @@ def hints_of(tmp_path, source):
             "--resume_from_checkpoint",
             True,
         ),
+        ("p.add_argument('--resume', type=str2bool)", None, False),
+        ("p.add_argument('--resume', action=argparse.BooleanOptionalAction)", "--resume", False),
         ("def broken(", None, False),
     ],
 )

@@ -9,10 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from safelaunch.journal import Journal
+from safelaunch.policy.records import AttemptBegan, AttemptEnded
 from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed
 from safelaunch.supervisor.saves import SaveDesk
 from safelaunch.supervisor.vault import Vault
-from tests.unit.fake_checkpoints import TRAINER, write_checkpoint
+from tests.unit.fake_checkpoints import SAVE_STATE, TRAINER, write_checkpoint, write_file
 
 RANKS = [SimpleNamespace(number=number, world_size=2, answer=lambda _: None) for number in (0, 1)]
 
@@ -25,15 +26,16 @@ class Run:
         self.out = folder / "out"
         self.journal = Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), self.said.append)
         self.vault = Vault(self.journal, self.said.append)
-        calls = SimpleNamespace(call_of=lambda _: 0, private_folders=[], was_warned=lambda _: False)
+        self.journal.append(AttemptBegan({}, [], None))
+        calls = SimpleNamespace(call_of=lambda _: 0)
         self.desk = SaveDesk(self.journal, self.vault, calls, self.said.append)
 
-    def save(self, step, finishing_ranks=RANKS, fill=b"a"):
-        folder = self.out / f"checkpoint-{step}"
+    def save(self, step, finishing_ranks=RANKS, fill=b"a", folder=None):
+        folder = folder or self.out / f"checkpoint-{step}"
         key = f"{step}{fill}"
         for rank in RANKS:
             self.desk.handle(rank, SaveBegins(key, str(folder), step))
-        write_checkpoint(folder, TRAINER, fill)
+        write_checkpoint(folder, SAVE_STATE if folder == self.out else TRAINER, fill)
         for rank in finishing_ranks:
             self.desk.handle(rank, SaveEnded(key))
             self.desk.handle(rank, SaveSealed(key))
@@ -121,3 +123,25 @@ def test_on_a_full_disk_the_twin_makes_room_for_the_next_save(run, monkeypatch):
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 1
     assert "too full" in run.said[0]
+
+
+def test_other_files_in_the_folder_that_a_loop_saves_into_stay_where_they_are(run):
+    write_file(run.out / "train.json")
+    run.save(1, folder=run.out, finishing_ranks=[])
+    run.resume_point()
+    run.save(2, folder=run.out)
+    write_file(run.out / "best.safetensors")
+    run.save(3, folder=run.out, fill=b"b")
+    write_file(run.out / "best.safetensors", fill=b"z")
+    run.save(4, folder=run.out, finishing_ranks=[], fill=b"c")
+    assert run.resume_point() == run.out
+    assert sorted(os.listdir(run.out)) == sorted([*SAVE_STATE, "train.json", "best.safetensors"])
+    assert (run.out / "model.safetensors").read_bytes().endswith(b"b")
+
+
+def test_a_checkpoint_saved_after_a_crash_over_its_torn_save_is_left_alone(run):
+    folder = run.save(4, finishing_ranks=[])
+    crashed_s = folder.stat().st_mtime - 1
+    run.journal.append(AttemptEnded("supervisor_lost", {}, {}, time_s=crashed_s))
+    assert run.resume_point() is None
+    assert sorted(os.listdir(folder)) == sorted(TRAINER)

@@ -12,6 +12,7 @@ from safelaunch.agent.outputs import absolute, report_output_folder
 from safelaunch.agent.trainer import describe, ending
 from safelaunch.agent.trainer.callbacks import CallbackStates
 from safelaunch.agent.trainer.resume import Resume
+from safelaunch.agent.trainer.sampler import SamplerState
 from safelaunch.protocol import Phase, Proceed
 from safelaunch.protocol.training import (
     EndPlan,
@@ -46,9 +47,11 @@ class TrainCall:
         self._resume: Resume | None = None
         self._callbacks: CallbackStates | None = None
         self._end_plan: EndPlan | None = None
+        self._stack = ExitStack()  # undoes our patches when train() returns
         self._saves = 0
         self._saved_step: int | None = None
-        self._in_epoch = False
+        self._in_epoch = self._in_step = self._is_unsealed = False
+        self._sampler: SamplerState | None = None
 
     def run(self, original: Callable[..., Any]) -> Any:
         trainer = self._trainer
@@ -56,7 +59,7 @@ class TrainCall:
         if plan.overrides:
             self._bound.arguments[_RESUME] = plan.checkpoint
         link.enter(Phase.RESUME if self._bound.arguments.get(_RESUME) else Phase.SETUP)
-        with ExitStack() as stack:
+        with self._stack as stack:
             stack.enter_context(wrapped_for_now(trainer, "_save_checkpoint", self._save))
             stack.enter_context(
                 wrapped_for_now(trainer.callback_handler, "call_event", self._event)
@@ -100,25 +103,31 @@ class TrainCall:
         trainer = self._trainer
         if self._resume and self._resume.mutes(event):
             return trainer.control
-        if event == "on_step_end":
-            link.enter(Phase.TRAIN, trainer.state.global_step)
+        if event in ("on_step_begin", "on_step_end"):
+            self._in_step = event == "on_step_begin"
         elif event in ("on_epoch_begin", "on_epoch_end"):
             self._in_epoch = event == "on_epoch_begin"
+        if event == "on_step_end":
+            link.enter(Phase.TRAIN, trainer.state.global_step)
         elif event == "on_train_end":
             self._before_train_end()
         control = original(event, *args, **kwargs)
-        if event == "on_train_begin":
+        if self._is_unsealed:  # after on_save, or after a callback that saved by itself
+            self._seal()
+        if event == "on_epoch_begin" and self._sampler:
+            self._sampler.epoch_begins()
+        elif event == "on_train_begin":
             trainer.control = control
             self._after_train_begin()
             return trainer.control
-        if event == "on_save":
-            self._seal()
         return control
 
     def _after_train_begin(self) -> None:
         link.enter(Phase.TRAIN, self._trainer.state.global_step)
         with stepping_aside("saving the callbacks' state"):
             self._callbacks = CallbackStates(self._trainer)
+        with stepping_aside("saving the sampler's state"):
+            self._sampler = SamplerState(self._trainer, self._plan.sampler, self._stack)
         if self._plan.end_folder:
             ending.restore_state(self._trainer, self._plan.end_folder)
         if self._resume:
@@ -142,7 +151,7 @@ class TrainCall:
         self._saves += 1
         path = absolute(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"))
         with link.during(Phase.SAVE):
-            link.ask(SaveBegins(str(self._saves), path, step), Proceed)
+            link.ask(SaveBegins(str(self._saves), path, step, self._end_plan is not None), Proceed)
             result = original(*args, **kwargs)
             with stepping_aside("resuming from this save"):
                 self._report_saved()
@@ -155,16 +164,26 @@ class TrainCall:
         state = trainer.state
         is_last = trainer.control.should_training_stop or state.global_step >= state.max_steps
         callbacks, is_whole = self._callback_states()
+        traits = {
+            Trait.CALLBACK_STATE: not is_whole,
+            Trait.MODEL_CHANGED: self._callbacks and self._callbacks.model_has_changed(),
+            Trait.OWN_SAMPLER: not (self._sampler and self._sampler.is_replayable),
+            Trait.MID_STEP: self._in_step,
+        }
         report = SaveEnded(
             key=str(self._saves),
-            traits=describe.traits_of_this_step(trainer) + [Trait.CALLBACK_STATE] * (not is_whole),
+            traits=describe.traits_of_this_step(trainer)
+            + [name for name in traits if traits[name]],
             is_last=is_last,
             epoch_end_pending=self._in_epoch and (is_last or not describe.is_mid_epoch(state)),
             callbacks=callbacks,
+            sampler=self._sampler.capture() if self._sampler else {},
         )
         link.ask(report, Proceed)
+        self._is_unsealed = True
 
     def _seal(self) -> None:
+        self._is_unsealed = False
         link.ask(SaveSealed(str(self._saves), callbacks=self._callback_states()[0]), Proceed)
 
     def _before_train_end(self) -> None:

@@ -5,9 +5,12 @@ The callbacks stay the same objects, since the script may hold references to the
 
 import json
 from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 _MOST_ATTRIBUTE_CHARACTERS = 64 * 1024
+_MOST_ITEMS_SEARCHED = 32
 
 
 def _as_json(value: Any) -> str | None:
@@ -23,10 +26,17 @@ class CallbackStates:
     def __init__(self, trainer: Any) -> None:
         """Make this just after `on_train_begin`, which a retry runs again."""
         self._trainer = trainer
+        self._trained_at_start = self._trained()
         self._at_start = {
             key: {name: self._mark(value) for name, value in vars(callback).items()}
             for key, callback in self._callbacks().items()
         }
+
+    def _trained(self) -> list[bool]:
+        return [weight.requires_grad for weight in self._trainer.model.parameters()]
+
+    def model_has_changed(self) -> bool:
+        return self._trained() != self._trained_at_start
 
     def _callbacks(self) -> dict[str, Any]:
         seen: Counter[str] = Counter()
@@ -40,20 +50,42 @@ class CallbackStates:
                 callbacks[f"{name}/{seen[name]}"] = callback
         return callbacks
 
-    def _mark(self, value: Any) -> object:
-        """Something that differs once the value has been replaced, grown or written to."""
+    def _tensors_in(self, value: Any, depth: int = 3) -> Iterator[Any]:
         import torch
 
+        trainer = self._trainer
+        if torch.is_tensor(value):
+            yield value
+        elif depth and not any(
+            value is each for each in (trainer, trainer.model, trainer.model_wrapped)
+        ):
+            if isinstance(value, torch.nn.Module):
+                items = value.parameters()
+            elif isinstance(value, list | tuple):
+                items = value
+            else:
+                items = (
+                    value if isinstance(value, dict) else getattr(value, "__dict__", {})
+                ).values()
+            for item in islice(items, _MOST_ITEMS_SEARCHED):
+                yield from self._tensors_in(item, depth - 1)
+
+    def _mark(self, value: Any) -> object:
+        """Something that differs once the value has been replaced, grown or written to."""
         if (text := _as_json(value)) is not None:
             return text
-        if isinstance(value, torch.nn.Module):
-            items = [] if value is self._trainer.model else list(value.parameters())
-        elif isinstance(value, dict | list | tuple | set):
-            items = list(value.values() if isinstance(value, dict) else value)
-        else:
-            items = [value]
-        tensors = (item for item in items if torch.is_tensor(item) and not item.is_inference())
-        return id(value), len(items), sum(tensor._version for tensor in tensors)
+        # Only plain tensors: reading a sharded one could start a collective.
+        tensors = (
+            each
+            for each in self._tensors_in(value)
+            if type(each).__name__ in ("Tensor", "Parameter")
+        )
+        samples = [
+            repr(tensor.detach().reshape(-1)[-4:].tolist())
+            for tensor in islice(tensors, _MOST_ITEMS_SEARCHED)
+            if not (tensor.is_meta or tensor.is_sparse)
+        ]
+        return id(value), len(value) if isinstance(value, dict | list | set) else 0, samples
 
     def capture(self) -> tuple[dict[str, Any], bool]:
         """The changed attributes, and whether that is all of the state."""
@@ -65,8 +97,9 @@ class CallbackStates:
                 for name, value in vars(callback).items()
                 if self._mark(value) != at_start.get(name)
             }
-            if _as_json(changed) is None:
-                # Half of a state could crash the callback, so take only what it exports itself.
+            # Half of a state could crash the callback. And one that remembers having unfrozen
+            # a layer would not do it again. Then take only what it exports itself.
+            if changed and (_as_json(changed) is None or self.model_has_changed()):
                 export = getattr(callback, "state", None)
                 changed = export().get("attributes", {}) if callable(export) else {}
                 if not changed or _as_json(changed) is None:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +13,8 @@ from safelaunch.protocol.training import Trait
 
 # Arguments that cannot change the weights. Any other counts, a subclass's included.
 _HARMLESS = re.compile(
-    r"_.*|.*_(dir|path|url|host|port|timeout|token|key|secret|password|num_proc)"
+    r"_.*|.*_(dir|url|host|port|timeout|key|secret|password|num_proc)"
+    r"|(?!.*(model|template)).*_path"
     r"|(log|logging|hub|push_to_hub|report|trackio|wandb|mlflow|ddp|include|save|do)(_.*)?"
     r"|run_name|project|disable_tqdm|debug|local_rank|resume_from_checkpoint|skip_memory_metrics"
     r"|deepspeed|fsdp_config|use_cache|torch_empty_cache_steps|eval_accumulation_steps"
@@ -42,11 +44,13 @@ def _stable_text(value: Any) -> str:
     return str(value) if is_plain or type(value).__name__ == "dtype" else type(value).__name__
 
 
-def short_text(value: Any) -> str:
-    text = _stable_text(value)
-    if len(text) <= _MOST_VALUE_CHARACTERS:
-        return text
+def _digest(text: str) -> str:
     return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
+def _short_text(value: Any) -> str:
+    text = _stable_text(value)
+    return text if len(text) <= _MOST_VALUE_CHARACTERS else _digest(text)
 
 
 def _model_facts(model: Any) -> dict[str, Any]:
@@ -56,6 +60,10 @@ def _model_facts(model: Any) -> dict[str, Any]:
         if weight.requires_grad
     ]
     facts: dict[str, Any] = {"the trainable weights' shapes and types": trained}
+    source = os.path.basename(str(getattr(model, "name_or_path", "")).rstrip("/"))
+    # A script may load its own last checkpoint, or a copy in a temporary folder.
+    if source and not re.search(r"checkpoint|^tmp|\d{6}", source):
+        facts["the base model"] = source
     for name, value in getattr(getattr(model, "config", None), "__dict__", {}).items():
         if "drop" in name:
             facts[f"the model's {name}"] = value
@@ -77,7 +85,7 @@ def _probe_training_data(trainer: Any) -> DataFacts:
             return trainer._get_collator_with_removed_columns(trainer.data_collator)(samples)
         return trainer.data_collator(samples)
 
-    return probe(trainer.train_dataset, collate)
+    return probe(trainer.train_dataset, collate, collator=trainer.data_collator)
 
 
 def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
@@ -87,6 +95,14 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
     facts = {
         name: getattr(arguments, name, None) for name in names if not _HARMLESS.fullmatch(name)
     }
+    for name, value in facts.items():
+        if _SECRET.search(name):
+            facts[name] = _digest(_stable_text(value))
+        elif name.endswith("_path"):  # a job may copy its inputs to a new scratch folder
+            facts[name] = os.path.basename(str(value).rstrip("/"))
+    if trainer.optimizer is not None and not hasattr(trainer.optimizer, "optimizer"):
+        defaults = getattr(trainer.optimizer, "defaults", {})  # of one that the script passed in
+        facts |= {f"the optimizer's {name}": value for name, value in defaults.items()}
     strategy = facts.get("eval_strategy") or facts.get("evaluation_strategy")
     if _stable_text(strategy) != "steps":  # otherwise it only mirrors logging_steps
         facts.pop("eval_steps", None)
@@ -102,7 +118,7 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
     data = _probe_training_data(trainer)
     if data.is_streaming:
         facts["dataloader_num_workers"] = arguments.dataloader_num_workers
-    description = {name: short_text(value) for name, value in facts.items()}
+    description = {name: _short_text(value) for name, value in facts.items()}
     description |= data.description("training data")
     if trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict):
         description |= probe(trainer.eval_dataset).description("evaluation data")
@@ -111,6 +127,7 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
     traits = {
         Trait.STREAMING: data.is_streaming,
         Trait.RANDOM_DATA: data.is_random,
+        Trait.OWN_GENERATOR: data.has_own_generator,
         Trait.UNPROBED_DATA: data.is_random is None and not data.is_streaming,
         Trait.PERSISTENT_WORKERS: getattr(arguments, "dataloader_persistent_workers", False),
         Trait.UNORDERED_LOADER: not getattr(arguments, "dataloader_in_order", True),
@@ -134,6 +151,13 @@ def is_mid_epoch(state: Any) -> bool:
     return bool(state.epoch) and abs(state.epoch - round(state.epoch)) > 1e-9
 
 
+def _has_lost_patience(callback: Any) -> bool:
+    patience = getattr(callback, "early_stopping_patience", None)
+    return (
+        patience is not None and getattr(callback, "early_stopping_patience_counter", 0) >= patience
+    )
+
+
 def traits_of_this_step(trainer: Any) -> list[str]:
     """What makes a checkpoint taken now inexact."""
     import transformers
@@ -152,6 +176,8 @@ def traits_of_this_step(trainer: Any) -> list[str]:
     version = tuple(map(int, re.findall(r"\d+", transformers.__version__)[:2]))
     traits = {
         Trait.MID_EPOCH: is_mid_epoch(trainer.state),
+        Trait.SHORT_OF_END: trainer.state.global_step < trainer.state.max_steps
+        and not any(map(_has_lost_patience, trainer.callback_handler.callbacks)),
         Trait.MID_GENERATION: getattr(trainer, "_step", batches) % generation,
         Trait.SPANS_EPOCHS: leftover_batches and version < (4, 53),
     }

@@ -1,0 +1,22 @@
+"""The manual's tables are the code's."""
+
+from safelaunch.policy.remedies import REMEDIES
+from safelaunch.settings import FIELDS, flag_of, resolve_settings
+from tests.harness import ROOT
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in FIELDS if f"| `{flag_of(name)}" not in page] == []
+
+
+def test_the_remedy_table_is_documented_row_for_row():
+    page = (ROOT / "docs/recovery.md").read_text()
+    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| `")]
+    documented = [(row[0], row[2], row[3]) for row in rows]
+    assert documented == [(f"`{each.name}`", each.saves, each.costs) for each in REMEDIES]
+
+
+def test_the_example_settings_file_is_valid():
+    settings = resolve_settings({"settings": str(ROOT / "configs/safelaunch.yaml")}, {})
+    assert settings.memory_limit == "90%"
