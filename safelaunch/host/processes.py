@@ -44,6 +44,11 @@ def memory_of(pid: int) -> ProcessMemory:
     return ProcessMemory(anonymous_kib * KIB, rollup.get("Pss_Shmem", 0) * KIB)
 
 
+def host_unreclaimable_bytes() -> int:
+    meminfo = read_counters(Path("/proc/meminfo"))
+    return (meminfo.get("AnonPages", 0) + meminfo.get("Shmem", 0)) * KIB
+
+
 def host_oom_kills() -> int | None:
     return read_counters(Path("/proc/vmstat")).get("oom_kill")
 

@@ -22,7 +22,7 @@ _WHILE = {
     Phase.FINAL: "after training, in the final save or evaluation",
 }
 _ADVICE = {
-    Phase.DATA: "prepare the data in fewer processes, or beforehand",
+    Phase.DATA: "prepare the data beforehand",
     Phase.LOAD: "load in bfloat16",
     Phase.SETUP: "load in bfloat16",
     Phase.EVALUATE: "set eval_accumulation_steps, or evaluate on less data",

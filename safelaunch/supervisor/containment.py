@@ -13,9 +13,11 @@ from safelaunch.policy.budget import Budget, cgroup_limit
 from safelaunch.supervisor.tree import ProcessTree
 
 _LIMIT_REVIEW_EVERY_S = 1.0
-# Without a cgroup, measuring walks every page table. These are the shares of a core that it gets.
-_MEASURING_SHARE = 0.01
-_MEASURING_SHARE_WHEN_ENFORCING = 0.2
+# Without a cgroup, measuring walks every page table. These are the shares of a core that it gets:
+# the larger one while the host's cheap total shows that something is moving.
+_MEASURING_SHARE = 0.005
+_MEASURING_SHARE_ON_CHANGE = 0.2
+_CHANGE_WORTH_MEASURING = 0.02  # of what the job holds
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,15 @@ class Containment:
         self._tree = tree
         self._environ = environ
         self._own_cgroup = own_cgroup()
-        self._measure_at_s = self._review_at_s = 0.0
+        self._review_at_s = self._measured_s = self._measuring_cost_s = 0.0
+        self._host_bytes_then = 0
         self.limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
         self._cgroup: JobCgroup | None = None
         try:
             self._cgroup = JobCgroup.create(name, self.limit.bytes)
             self.summary = "a cgroup holds the job to it"
         except OSError as error:
+            self.limit = budget
             action = "enforces it by watching" if cap else "only watches"
             self.summary = f"with no cgroup ({error.strerror}), safelaunch {action}"
 
@@ -62,14 +66,19 @@ class Containment:
             if now_s >= self._review_at_s:
                 self._review_at_s = now_s + _LIMIT_REVIEW_EVERY_S
                 self._follow_free_memory(self._cgroup)
-        elif now_s >= self._measure_at_s:
+            return
+        host_bytes = processes.host_unreclaimable_bytes()
+        change_bytes = abs(host_bytes - self._host_bytes_then)
+        is_moving = change_bytes > self.used_bytes * _CHANGE_WORTH_MEASURING
+        share = _MEASURING_SHARE_ON_CHANGE if is_moving else _MEASURING_SHARE
+        if (now_s - self._measured_s) * share >= self._measuring_cost_s:
             started_cpu_s = time.process_time()
             usages = [processes.memory_of(process.pid) for process in self._tree.members()]
             # Shared files that the ranks map are in their shared memory too.
             shared_bytes = max(shared_file_bytes, sum(usage.shared_bytes for usage in usages))
             self.used_bytes = sum(usage.anonymous_bytes for usage in usages) + shared_bytes
-            share = _MEASURING_SHARE_WHEN_ENFORCING if self._cap else _MEASURING_SHARE
-            self._measure_at_s = now_s + (time.process_time() - started_cpu_s) / share
+            self._measuring_cost_s = time.process_time() - started_cpu_s
+            self._measured_s, self._host_bytes_then = now_s, host_bytes
 
     def _follow_free_memory(self, cgroup: JobCgroup) -> None:
         """A limit that we chose must not kill a job that would have fitted."""
