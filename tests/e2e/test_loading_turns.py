@@ -14,9 +14,9 @@ import pytest
 
 from safelaunch.policy.loading import LONGEST_TURN_AFTER_LOAD_S
 from safelaunch.policy.remedies import CONCURRENT_LOADS
-from safelaunch.protocol import Notice
+from safelaunch.protocol import Notice, Proceed
 from safelaunch.protocol.loading import TurnOver
-from safelaunch.protocol.process import Hello, RankInfo, Welcome
+from safelaunch.protocol.process import Hello, RankInfo
 from safelaunch.sizes import GIB, MIB
 from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.server import Server
@@ -93,7 +93,7 @@ def deliver(desk, peer, message):
         desk.drop(peer)
     elif isinstance(message, Hello):
         peer.pid = message.pid
-        peer.answer(Welcome(seed=0, adjustments={}))
+        peer.answer(Proceed())  # loading needs nothing from a Welcome
     elif isinstance(message, RankInfo):
         peer.info = message
     else:
