@@ -24,6 +24,7 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "PYTHONWARNINGS": "ignore",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
 }
 
@@ -33,6 +34,7 @@ def job(output_folder: str) -> list[str]:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
     flags = f"--multi_gpu --num_processes 2 --main_process_port {port}"
+    flags += " --num_machines 1 --mixed_precision no --dynamo_backend no"
     script_args = f"--model_name_or_path model --output_dir {output_folder}"
     return [*flags.split(), "train.py", *script_args.split()]
 

@@ -56,6 +56,7 @@ trainer = transformers.Trainer(
         save_steps=7,
         dataloader_num_workers=4,
         dataloader_prefetch_factor=1,
+        ddp_find_unused_parameters=False,
         report_to=[],
         disable_tqdm=not os.isatty(2),
     ),

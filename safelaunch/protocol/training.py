@@ -114,6 +114,13 @@ class SaveBegins(Message):
 
 
 @dataclass(frozen=True)
+class AboutToRotate(Message):
+    """Request, before the Trainer deletes what it takes for old checkpoints. Answer: Proceed."""
+
+    key: str
+
+
+@dataclass(frozen=True)
 class SaveEnded(Message):
     """Request. Answer: Proceed."""
 

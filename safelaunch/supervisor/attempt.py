@@ -226,7 +226,7 @@ class Attempt:
             evidence=evidence,
             phases=frozenset(rank.phase for rank in ranks),
             is_in_view=any(rank.info or is_starting for rank in ranks),
-            shared_weights=bool(self._desks.loads._sharers),
+            shared_weights=self._desks.loads.has_shared,
             usage=self._desks.usage(),
             peak_bytes_by_phase=dict(self._peak_bytes_by_phase),
             limit=self._memory.limit,

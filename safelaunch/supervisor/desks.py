@@ -8,6 +8,7 @@ from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.loading import WantToLoad
 from safelaunch.protocol.process import RankInfo
 from safelaunch.protocol.training import (
+    AboutToRotate,
     LoadState,
     LoopBegins,
     SaveBegins,
@@ -31,7 +32,8 @@ from safelaunch.supervisor.server import Rank
 
 MANY_NODES = "the job spans several nodes, which cannot yet agree on a checkpoint"
 _RESUME_REQUESTS = (
-    LoadState
+    AboutToRotate
+    | LoadState
     | LoopBegins
     | SaveBegins
     | SaveEnded

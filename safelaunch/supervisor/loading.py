@@ -62,6 +62,7 @@ class LoadDesk:
         self._decisions: dict[tuple[WantToLoad, int], _Decision] = {}
         self._times_asked: Counter[tuple[Rank, WantToLoad]] = Counter()
         self._sharing_now: dict[Rank, WantToLoad] = {}
+        self.has_shared = False
         self._sharers: set[Rank] = set()
         self._unshared: set[Rank] = set()
         self._memory_folders = scratch.existing_memory_folders(scratch_name)
@@ -128,6 +129,7 @@ class LoadDesk:
         if decision.share:
             self._sharing_now[rank] = request
             self._sharers.add(rank)
+            self.has_shared = True
             rank.answer(decision.share)
             return
         if decision.could_have_shared:

@@ -21,7 +21,7 @@ from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved, SaveDisowned
 from safelaunch.protocol import Message, Proceed
-from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed, Trait
+from safelaunch.protocol.training import AboutToRotate, SaveBegins, SaveEnded, SaveSealed, Trait
 from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.server import Rank
 from safelaunch.supervisor.vault import Vault, shown
@@ -40,15 +40,24 @@ class _Save:
     is_private: bool = False
     times_before: dict[str, float] = field(default_factory=dict)  # of the files in rank 0's folder
     engine_wrote: set[str] = field(default_factory=set)
+    rescued: Path | None = None  # links to its files, made before the Trainer's rotation
     record: Saved | None = None
 
     def changed_files(self) -> set[str]:
         times = file_times(Path(self.paths[0]))
         return {name for name, time_s in times.items() if self.times_before.get(name) != time_s}
 
-    def manifest(self) -> Manifest:
-        """In a folder that the script may use for other things, only what belongs to the save."""
+    def whole_copy(self) -> Path:
+        """Rotation by number deletes a new checkpoint at once, if a higher one lies beside it."""
         path = Path(self.paths[0])
+        if self.rescued is None or (path / "trainer_state.json").exists():
+            return path
+        with suppress(OSError):  # what other ranks have written since
+            shelf.mirror(path, self.rescued, state_files(path))
+        return self.rescued
+
+    def manifest(self, path: Path) -> Manifest:
+        """In a folder that the script may use for other things, only what belongs to the save."""
         if has_checkpoint_name(path):
             return take_manifest(path)
         engine = self.engine_wrote | set(filter(is_engine_file, state_files(path)))
@@ -69,11 +78,14 @@ class SaveDesk:
         self._saves: dict[tuple[int, str], _Save] = {}
 
     def handle(self, rank: Rank, message: Message) -> bool:
-        if not isinstance(message, SaveBegins | SaveEnded | SaveSealed):
+        if not isinstance(message, SaveBegins | AboutToRotate | SaveEnded | SaveSealed):
             return False
         key = (self._calls.call_of(rank), message.key)
         if isinstance(message, SaveBegins):
             self._begin(rank, key, message)
+        elif isinstance(message, AboutToRotate):
+            if rank.number == 0 and (save := self._saves.get(key)):
+                save.rescued = self._vault.rescue_from_rotation(Path(save.paths[0]))
         elif save := self._saves.get(key):
             save.callbacks[rank.number] = message.callbacks
             if isinstance(message, SaveEnded):
@@ -138,11 +150,12 @@ class SaveDesk:
             return
         path = Path(save.paths[0])
         record = save.record or self._first_record(save, path, world_size)
+        copy = save.whole_copy()
         save.record = replace(
             record,
             sealed=is_sealed,
-            files=save.manifest(),
-            problem=problem_of(path, record.ranks),
+            files=save.manifest(copy),
+            problem=problem_of(copy, record.ranks),
             callbacks={rank: states for rank, states in save.callbacks.items() if states},
         )
         self._journal.append(save.record, durable=is_sealed)
@@ -156,7 +169,9 @@ class SaveDesk:
                     f"{save.record.problem}"
                 )
         elif self._journal.history.candidates(save.call)[0].serial == record.serial:
-            self._vault.keep(save.record)
+            self._vault.keep(save.record, copy)
+        if save.rescued:
+            shelf.remove(save.rescued.parent)
 
     def _first_record(self, save: _Save, path: Path, world_size: int) -> Saved:
         # Each rank makes its own timestamp for the output folder, and a second may pass.

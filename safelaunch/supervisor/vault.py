@@ -11,8 +11,14 @@ from pathlib import Path
 
 from safelaunch.checkpoints import shelf
 from safelaunch.checkpoints.files import file_problem
-from safelaunch.checkpoints.manifest import file_times, first_change, is_engine_file, take_manifest
-from safelaunch.checkpoints.verify import has_checkpoint_name, problem_of
+from safelaunch.checkpoints.manifest import (
+    file_times,
+    first_change,
+    is_engine_file,
+    state_files,
+    take_manifest,
+)
+from safelaunch.checkpoints.verify import find_checkpoints, has_checkpoint_name, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import Kept, PutBack, SaveBegan, Saved, SaveDisowned, SetAside
@@ -80,14 +86,14 @@ class Vault:
             return run_folder / "kept"
         return shelves[0] / f".kept-{run_folder.name}"
 
-    def keep(self, save: Saved) -> None:
+    def keep(self, save: Saved, source: Path | None = None) -> None:
         """Give the save a twin, and release the twins that this makes needless."""
         if save.serial not in self._history.twins and not save.is_private:
             path = Path(save.path)
             twin = self.private_folder(path.parent) / str(save.serial) / path.name
             self._journal.append(Kept(save.serial, str(twin)))
             try:
-                shelf.mirror(path, twin, save.files)
+                shelf.mirror(source or path, twin, save.files)
             except OSError as error:
                 self._release(save.serial)
                 self._say(
@@ -99,6 +105,23 @@ class Vault:
         for serial in list(self._history.twins):
             if self._history.saves[serial].call == save.call and serial not in wanted:
                 self._release(serial)
+
+    def _rescue_slot(self, path: Path) -> Path:
+        return self.private_folder(path.parent) / "rescued"
+
+    def rescue_from_rotation(self, path: Path) -> Path | None:
+        """Links to a save's files so far, if a higher number beside it puts it at risk."""
+        step = step_of(path) or 0
+        if all((step_of(each) or 0) <= step for each in find_checkpoints(path.parent)):
+            return None
+        slot = self._rescue_slot(path)
+        shelf.remove(slot)
+        try:
+            shelf.mirror(path, slot / path.name, state_files(path))
+        except OSError:
+            shelf.remove(slot)
+            return None
+        return slot / path.name
 
     def _release(self, serial: int) -> None:
         slot = Path(self._history.twins[serial]).parent
@@ -157,6 +180,7 @@ class Vault:
         if history.stood_back:
             return lines
         for began in list(history.unfinished.values()):
+            shelf.remove(self._rescue_slot(Path(began.path)))
             lines += self._clear_torn(began)
         for call in history.calls_with_saves()[:1]:
             for save in history.candidates(call):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -140,11 +141,28 @@ def test_zero_2_under_the_deepspeed_launcher(tmp_path):
     folder = made(tmp_path / "ours")
     (folder / "hostfile").write_text("localhost slots=2\n")
     flags = ["--launcher", "deepspeed", "-H", "hostfile", "--no_ssh_check"]
-    flags += ["--master_addr", "127.0.0.1", "--master_port", harness.free_port()]
+    port = harness.free_port()
+    flags += ["--master_addr", "127.0.0.1", "--master_port", port]
     run = harness.safelaunch([*flags, *job], folder, env={"FAULTS": "save-12@1"}).ok()
+    for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_{port}_*"):
+        buffer.unlink()  # DeepSpeed's CPU back end never removes these
     assert "rank 1 got a SIGKILL while saving step 12" in run.said
     assert steps_in(folder) == f"{span(1, 12)} {span(9, 12)}"
     assert result_in(folder) == expected
+
+
+def test_rotation_that_keeps_a_foreign_checkpoint_and_deletes_each_new_one(tmp_path, old_python):
+    """transformers 4 rotates by number, and 5 does when the saves come fast."""
+    options = {"env": {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}, "python": old_python}
+    job = trainer_job(save_total_limit=1)
+    for name in ("plain", "ours"):
+        (tmp_path / name / "out/checkpoint-500").mkdir(parents=True)
+    expected = undisturbed(tmp_path / "plain", job, **options)
+    assert [path.name for path in tmp_path.glob("plain/out/checkpoint-*")] == ["checkpoint-500"]
+    with_faults(tmp_path / "ours", job, "step-10", **options)
+    assert steps_in(tmp_path / "ours") == f"{span(1, 9)} {span(9, 12)}"
+    assert result_in(tmp_path / "ours") == expected
+    assert not list(tmp_path.glob("ours/.safelaunch/runs/*/kept"))
 
 
 def test_on_transformers_4(tmp_path, old_python):

@@ -11,10 +11,12 @@ from safelaunch.agent.link import link
 from safelaunch.agent.outputs import absolute, report_output_folder
 from safelaunch.agent.trainer import describe, ending
 from safelaunch.agent.trainer.callbacks import CallbackStates
+from safelaunch.agent.trainer.internals import rotation_of
 from safelaunch.agent.trainer.resume import Resume
 from safelaunch.agent.trainer.sampler import SamplerState
 from safelaunch.protocol import Phase, Proceed
 from safelaunch.protocol.training import (
+    AboutToRotate,
     EndPlan,
     SaveBegins,
     SaveEnded,
@@ -64,6 +66,9 @@ class TrainCall:
             stack.enter_context(
                 wrapped_for_now(trainer.callback_handler, "call_event", self._event)
             )
+            owner, name = rotation_of(trainer)
+            if owner:
+                stack.enter_context(wrapped_for_now(owner, name, self._rotate))
             if plan.is_ours:
                 self._resume = Resume(trainer, plan, stack)
             if plan.end_folder:
@@ -158,6 +163,11 @@ class TrainCall:
         if not getattr(trainer.args, "save_only_model", False):
             self._saved_step = step
         return result
+
+    def _rotate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._trainer.args.save_total_limit:
+            link.ask(AboutToRotate(str(self._saves)), Proceed)
+        return original(*args, **kwargs)
 
     def _report_saved(self) -> None:
         trainer = self._trainer

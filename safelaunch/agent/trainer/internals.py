@@ -1,6 +1,7 @@
 """Calling into a Trainer whose private signatures differ between versions and subclasses."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,15 @@ def call_by_name(trainer: Any, method_name: str, **available: Any) -> Any:
     parameters = list(inspect.signature(getattr(Trainer, method_name)).parameters.values())[1:]
     required = (parameter for parameter in parameters if parameter.default is parameter.empty)
     return getattr(trainer, method_name)(*(available[parameter.name] for parameter in required))
+
+
+def rotation_of(trainer: Any) -> tuple[Any, str]:
+    """What holds the function that deletes old checkpoints, if anything does, and its name."""
+    places = (
+        (trainer, "_rotate_checkpoints"),
+        (sys.modules["transformers.trainer"], "rotate_checkpoints"),
+    )
+    return next(((owner, name) for owner, name in places if hasattr(owner, name)), (None, ""))
 
 
 @contextmanager
