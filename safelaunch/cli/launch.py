@@ -7,8 +7,6 @@ from pathlib import Path
 from safelaunch.cli.console import Console
 from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
-from safelaunch.job.read import read_job
-from safelaunch.job.script_hints import read_hints
 from safelaunch.sizes import format_size
 from safelaunch.supervisor.attempt import Machinery
 from safelaunch.supervisor.containment import Containment
@@ -33,8 +31,7 @@ def launch(request: Request) -> int:
     launcher_argv(
         command, restarts_are_ours=True
     )  # a missing launcher fails before anything is made
-    job = read_job(command, environ=environ, cwd=Path.cwd(), parameters=settings.params)
-    hints = read_hints(command, settings.resume_flag)
+    job, hints = request.read()
     for note in job.notes:
         say(note)
     sweep()

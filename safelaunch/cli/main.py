@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns expected failures into lines."""
 
+import gc
 import os
 import signal
 import sys
@@ -28,17 +29,14 @@ def _help() -> str:
 
 
 def _plan(argv: Sequence[str]) -> int:
-    from pathlib import Path
 
     from safelaunch.cli.plan import show_plan
     from safelaunch.cli.request import read_request
-    from safelaunch.job.read import read_job
-    from safelaunch.job.script_hints import read_hints
 
     request = read_request(argv, switches=["json"])
-    settings, command = request.settings, request.command
-    job = read_job(command, environ=os.environ, cwd=Path.cwd(), parameters=settings.params)
-    measured = request.measured_peaks(settings.state_dir, read_hints(command, None))
+    settings = request.settings
+    job, hints = request.read()
+    measured = request.measured_peaks(settings.state_dir, hints)
     return show_plan(
         job,
         request.budgets()[0],
@@ -78,6 +76,7 @@ def _run(argv: Sequence[str]) -> int:
 
 
 def main() -> int:
+    gc.set_threshold(50_000)  # start-up makes many objects and no garbage
     try:
         try:
             os.getcwd()

@@ -3,17 +3,19 @@
 import functools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safelaunch.host.budget import machine_budget
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import load_flag_table
-from safelaunch.job.script_hints import check_script_exists
+from safelaunch.job.read import read_job
+from safelaunch.job.script_hints import check_script_exists, read_hints
 from safelaunch.job.split import split_command
 from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.budget import Budget, user_cap
 from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Measured
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings, resolve_settings
@@ -36,6 +38,15 @@ class Request:
             machine = Budget(self.settings.assume_memory, "set by --assume-memory")
         cap = user_cap(self.settings.memory_limit, machine)
         return cap or machine, cap
+
+    def read(self) -> tuple[Job, ScriptHints]:
+        job = read_job(
+            self.command, environ=os.environ, cwd=Path.cwd(), parameters=self.settings.params
+        )
+        hints = read_hints(self.command, self.settings.resume_flag)
+        # One command may run another model, or on other ranks, whose peaks would mislead.
+        shape = f"{job.model.parameters if job.model else 0}x{job.local_ranks}x{job.nodes}"
+        return job, replace(hints, config_digest=f"{hints.config_digest}-{shape}")
 
     def measured_peaks(self, state_folder: Path, hints: ScriptHints) -> list[Measured]:
         """What earlier attempts of this command, script and config have measured, oldest first."""

@@ -13,7 +13,8 @@ def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list
     budgets = []
     meminfo = read_counters(root / "proc/meminfo")
     if "MemAvailable" in meminfo:
-        budgets.append(Budget(meminfo["MemAvailable"] * KIB, "the host's free RAM"))
+        swap_bytes = meminfo.get("SwapFree", 0) * KIB
+        budgets.append(Budget(meminfo["MemAvailable"] * KIB, "the host's free RAM", swap_bytes))
     own = own_cgroup(root)
     slurm_job = environ.get("SLURM_JOB_ID")
     for group in own.lineage() if own else ():

@@ -120,7 +120,9 @@ def _fsdp(trainer: Options, launcher: Options, cwd: Path, default_version: int) 
         optimizer_offload=offload,
         parameter_offload=offload,
         loads_sharded=flag("cpu_ram_efficient_loading"),
-        gathers_on_save=state_dict in (None, "full_state_dict", "1"),
+        gathers_on_save=state_dict in ("full_state_dict", "1")
+        # Only accelerate's own FSDP2 is sharded by default.
+        or (state_dict is None and not (version == 2 and launcher.word("engine") == "fsdp")),
     )
 
 

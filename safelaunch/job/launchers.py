@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safelaunch.errors import UsageError
@@ -27,6 +27,7 @@ class Launch:
     has_launcher: bool = True
     guess: str | None = None  # why the number of ranks may be wrong
     single_without_gpus: bool = False
+    layout_in_doubt: bool = False  # other ranks, which we cannot count, may share the work
 
 
 def _settings_in(environ: Mapping[str, str]) -> dict[str, object]:
@@ -169,6 +170,20 @@ def read_launch(
         return _torchrun(flags, settings, environ)
     if command.launcher == "deepspeed":
         return _deepspeed(flags, settings, environ, cwd)
+    return _with_layout_from(environ, _without_launcher(command, settings, environ))
+
+
+def _with_layout_from(environ: Mapping[str, str], launch: Launch) -> Launch:
+    """A command that starts its own ranks, or is one of many, learns the layout from these."""
+    layout = Options([]).add(dict(environ), "the environment", strict=False)
+    nodes = layout.count("nnodes", least=1) or 1
+    if (world_size := layout.count("world_size", least=1) or 1) > 1:
+        nodes = max(nodes, world_size // (layout.count("local_world_size", least=1) or world_size))
+    is_part = world_size > 1 or (layout.count("slurm_nnodes", least=1) or 1) > nodes
+    return replace(launch, nodes=nodes, layout_in_doubt=is_part)
+
+
+def _without_launcher(command: Command, settings: Options, environ: Mapping[str, str]) -> Launch:
     if Path(command.script).name in ("axolotl", "llamafactory-cli", "lmf", "trl"):
         ranks = device_count(environ)  # these start a launcher of their own
         return Launch(ranks or 1, 1, settings, guess=None if ranks else _RANKS_UNKNOWN)

@@ -109,6 +109,16 @@ def _read_engine(options: Options, launch: Launch, script: Script, job: Job, cwd
     return _with_order_of_calls(engine, launch.settings, script)
 
 
+def _may_do_less(options: Options, script: Script) -> bool:
+    """Whether the job might not train, save or use its engine as we have planned."""
+    only_evaluates = script.tests_do_train and not options.flag("do_train")
+    engine_origin = options.origin("deepspeed", "deepspeed_config")
+    engine_is_a_default = engine_origin.endswith("defaults") and bool(
+        options.raw("deepspeed", "deepspeed_config")
+    )
+    return only_evaluates or engine_is_a_default or options.is_computed("save_strategy")
+
+
 def _read(
     command: Command, launch: Launch, environ: Mapping[str, str], cwd: Path, parameters: int | None
 ) -> Job:
@@ -157,7 +167,7 @@ def _read(
     return replace(
         job,
         model=model,
-        in_doubt=in_doubt,
+        in_doubt=in_doubt or launch.layout_in_doubt or _may_do_less(options, script),
         readable=readable,
         notes=tuple(problem.removeprefix(f"{cwd}/") for problem in problems),
         guesses=tuple(filter(None, guesses)),

@@ -23,6 +23,7 @@ _PREPARES_SHARDING = re.compile(
     rf"{_TRAINING_ARGUMENTS.pattern}|^(parse_args_(into|and)_\w+|HfDeepSpeedConfig|Init)$"
 )
 _FREEZING = re.compile(rb"(?i)freeze|frozen(?!=|set)|requires_grad")
+_RESIZING = re.compile(rb"(num_hidden_layers|n_layers?|hidden_size)\s*=\s*\d")
 _LORA = re.compile(rb"(?i)(?<![a-z])(lora|peft|adapter)")
 _TRAINING = re.compile(rb"Trainer|backward|[oO]ptim|\.fit\(|\.train\(|deepspeed")
 _LOAD_KEYWORDS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit")
@@ -46,6 +47,7 @@ class Script:
     makes_optimizer: bool = True
     merges: bool = False
     makes_reference: bool = False
+    tests_do_train: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,12 @@ def _local_imports_may_freeze(nodes: list[ast.AST], folder: Path) -> bool:
     return False
 
 
+def _reassigns_the_model(nodes: list[ast.AST]) -> bool:
+    """As in `if args.debug: args.model = "gpt2"`."""
+    stores = (n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store))
+    return any("model" in n.attr and re.search("arg|opt|cfg", ast.unparse(n.value)) for n in stores)
+
+
 def _describe(tree: ast.AST, nodes: list[ast.AST], literals: Literals) -> Script:
     literals.defaults = dict(_defaults(nodes, literals))
     script = Script(literals.defaults, was_read=True)
@@ -188,7 +196,7 @@ def _describe(tree: ast.AST, nodes: list[ast.AST], literals: Literals) -> Script
         script.loads = max(
             sum(call.certain and call.function is first.function for call, _ in same), 1
         )
-        script.model_in_doubt = len(same) < len(loads)
+        script.model_in_doubt = len(same) < len(loads) or _reassigns_the_model(nodes)
         script.first_call = _first_call(calls, first)
     return script
 
@@ -205,6 +213,8 @@ def read_script(path: Path, options: Options, environ: Mapping[str, str]) -> Scr
     except (UsageError, SyntaxError, ValueError, RecursionError, MemoryError):
         return Script()
     script.makes_optimizer = b"optim" in source.lower()
+    script.tests_do_train = bool(re.search(rb"if .*\.do_train", source))
+    script.model_in_doubt |= bool(_RESIZING.search(source))
     script.mentions_lora = bool(_LORA.search(source))
     only_infers = bool(script.loads) and not _TRAINING.search(source)
     script.may_freeze = bool(_FREEZING.search(source)) or only_infers

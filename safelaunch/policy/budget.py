@@ -15,6 +15,7 @@ class Budget:
 
     bytes: int
     source: str  # fits after "the limit is", as in "Slurm job 8543012's allocation"
+    swap_bytes: int = 0  # free beyond it; no part of the budget, but a reason not to refuse
 
 
 def user_cap(memory_limit: str | None, machine: Budget) -> Budget | None:

@@ -96,3 +96,8 @@ def positions_equal_everywhere(contents_by_rank: Sequence[Sequence[str]]) -> lis
         return []
     columns = enumerate(zip(*contents_by_rank, strict=True))
     return [position for position, names in columns if names[0] and len(set(names)) == 1]
+
+
+def is_crowded(place: Place, demand: Demand) -> bool:
+    """Whether the job's checkpoints may need the disk more than a retry needs the files."""
+    return not place.in_memory and demand.copy_bytes * 10 > place.free_bytes

@@ -83,7 +83,8 @@ def _cannot_fit(
         job = replace(job, local_ranks=1)
     strongest = forecast(job, {name: values[-1] for name, values in choices.items()}, measured)
     return any(
-        phase.size.low > budget.bytes * (1 if phase.basis == "estimated" else _MEASURING_SLACK)
+        phase.size.low - budget.swap_bytes
+        > budget.bytes * (1 if phase.basis == "estimated" else _MEASURING_SLACK)
         for phase in strongest.phases.values()
         if phase.counts
     )
@@ -123,11 +124,12 @@ def make_plan(
         best = forecast(job, adjustments, measured)
         others = {key: value for key, value in adjustments.items() if key != name}
         trials = (others, *({**others, name: value} for value in values))
-        adjustments = next(
+        enough = (
             trial
             for trial in trials
             if _is_enough(forecast(job, trial, measured), best, budget.bytes, bound)
         )
+        adjustments = next(enough, adjustments)
     return Plan(
         job=job,
         budget=budget,

@@ -1,12 +1,12 @@
 """What the agent and the supervisor say to each other: one JSON object a line, on a Unix socket.
 
-Standard library only. A message is a frozen dataclass of JSON values (lists, not tuples). A
+Standard library only. A message is a record of JSON values (lists, not tuples). A
 request is a message that the sender blocks on until the supervisor answers with another.
 """
 
+import copy
 import json
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 RUNTIME_DIR_VARIABLE = "SAFELAUNCH_RUNTIME_DIR"
 CHECKPOINT_VARIABLE = "SAFELAUNCH_CHECKPOINT"
@@ -30,26 +30,53 @@ class Phase:
     FINAL = "final"  # after train(): the final save, merge or evaluation
 
 
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda cls: cls
+
+
+@dataclass_transform(frozen_default=True)
 class Message:
+    """Subclasses read like frozen dataclasses, which would cost every process 1 ms a class."""
+
     by_name: ClassVar[dict[str, type["Message"]]] = {}
+    _names: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         Message.by_name[cls.__name__] = cls
+        cls._names = tuple(cls.__annotations__)
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        given = dict(zip(self._names, args, strict=False), **kwargs)
+        defaults = {name: value for name, value in vars(type(self)).items() if name in self._names}
+        values = {name: copy.copy(value) for name, value in defaults.items()} | given
+        if values.keys() != set(self._names) or len(given) != len(args) + len(kwargs):
+            raise TypeError(f"{type(self).__name__} takes {', '.join(self._names)}")
+        vars(self).update({name: values[name] for name in self._names})
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
 
-@dataclass(frozen=True)
 class Proceed(Message):
     """Go on: the answer to a request that only had to be recorded, or that we cannot help with."""
 
 
-@dataclass(frozen=True)
 class Notice(Message):
     """A line for the user. The supervisor prints each distinct text once."""
 
     text: str
 
 
-@dataclass(frozen=True)
 class Progress(Message):
     phase: str
     step: int | None = None

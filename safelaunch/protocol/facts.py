@@ -1,12 +1,10 @@
 """Messages about what the script really trains, for the plan that is made once it runs."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from safelaunch.protocol import Message
 
 
-@dataclass(frozen=True)
 class AboutToTrain(Message):
     """Request, from each rank, before its engine is set up. Answer: LatePlan."""
 
@@ -16,6 +14,5 @@ class AboutToTrain(Message):
     settings: dict[str, Any]  # by the names of the Trainer's flags
 
 
-@dataclass(frozen=True)
 class LatePlan(Message):
     adjustments: dict[str, int]

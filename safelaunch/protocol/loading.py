@@ -1,11 +1,8 @@
 """Messages about loading models: turns, shared weights, and the first broadcast."""
 
-from dataclasses import dataclass
-
 from safelaunch.protocol import Message
 
 
-@dataclass(frozen=True)
 class WantToLoad(Message):
     """Request. Answer: Share or Turn, which may be long in coming."""
 
@@ -14,36 +11,30 @@ class WantToLoad(Message):
     shareable: bool
 
 
-@dataclass(frozen=True)
 class Share(Message):
     """Map the weights from the first of these folders that has them, or has room for them."""
 
     keep_free_bytes_by_folder: dict[str, int]
 
 
-@dataclass(frozen=True)
 class Turn(Message):
     """Load a private copy now."""
 
     outlasts_load: bool  # memory is tight: keep the turn until the copy has left host RAM
 
 
-@dataclass(frozen=True)
 class WroteShared(Message):
     size_bytes: int
 
 
-@dataclass(frozen=True)
 class Loaded(Message):
     """The call that loads has returned or raised."""
 
 
-@dataclass(frozen=True)
 class TurnOver(Message):
     """The rank's copy has left host RAM, or the rank is about to wait for another."""
 
 
-@dataclass(frozen=True)
 class AboutToBroadcast(Message):
     """Request, from each member of a group that is about to even out its weights.
 
@@ -55,6 +46,5 @@ class AboutToBroadcast(Message):
     contents: list[str]  # for each tensor, a name for its bytes, or "" if it is private
 
 
-@dataclass(frozen=True)
 class SkipInBroadcast(Message):
     positions: list[int]

@@ -1,6 +1,5 @@
 """Messages about training, saving and resuming."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 from safelaunch.protocol import Message
@@ -33,26 +32,22 @@ class Trait:
     UNSEEN_SAVE = "unseen_save"
 
 
-@dataclass(frozen=True)
 class OutputFolder(Message):
     """Request, before the script writes there. Answer: Proceed."""
 
     path: str
 
 
-@dataclass(frozen=True)
 class ModelSaved(Message):
     path: str
 
 
-@dataclass(frozen=True)
 class LoaderStarts(Message):
     workers: int
     prefetch: int
     fewest_workers: int  # equal to `workers` where the data's order depends on them
 
 
-@dataclass(frozen=True)
 class TrainBegins(Message):
     """Request, at `Trainer.train()`. Answer: TrainPlan."""
 
@@ -64,22 +59,20 @@ class TrainBegins(Message):
     cannot_resume: str | None
 
 
-@dataclass(frozen=True)
 class TrainPlan(Message):
     overrides: bool = False  # whether `checkpoint` replaces what the script asked for
     checkpoint: str | None = None
     is_ours: bool = False  # this run wrote it; only then do the fields below apply
     takes_no_step: bool = False
     epoch_end_pending: bool = False
-    callbacks: dict[str, Any] = field(default_factory=dict)
-    sampler: dict[str, str] = field(default_factory=dict)
+    callbacks: dict[str, Any] = {}
+    sampler: dict[str, str] = {}
     # For a call that had finished:
     end_folder: str | None = None
     best_checkpoint: str | None = None
-    result: dict[str, Any] = field(default_factory=dict)
+    result: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
 class TrainEnding(Message):
     """Request, before the `on_train_end` callbacks. Answer: EndPlan."""
 
@@ -87,13 +80,11 @@ class TrainEnding(Message):
     state_bytes: int
 
 
-@dataclass(frozen=True)
 class EndPlan(Message):
     end_folder: str  # for each rank's random state, and the Trainer's state
     checkpoint_folder: str | None  # where to save the end state, if we should
 
 
-@dataclass(frozen=True)
 class TrainEnded(Message):
     """Request. Answer: Proceed."""
 
@@ -103,7 +94,6 @@ class TrainEnded(Message):
     callbacks: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class SaveBegins(Message):
     """Request, before the first byte is written. Answer: Proceed."""
 
@@ -113,49 +103,43 @@ class SaveBegins(Message):
     is_private: bool = False  # an end state that the supervisor asked for
 
 
-@dataclass(frozen=True)
 class AboutToRotate(Message):
     """Request, before the Trainer deletes what it takes for old checkpoints. Answer: Proceed."""
 
     key: str
 
 
-@dataclass(frozen=True)
 class SaveEnded(Message):
     """Request. Answer: Proceed."""
 
     key: str
-    traits: list[str] = field(default_factory=list)
+    traits: list[str] = []
     is_last: bool = False
     epoch_end_pending: bool = False
-    callbacks: dict[str, Any] = field(default_factory=dict)
-    sampler: dict[str, str] = field(default_factory=dict)
+    callbacks: dict[str, Any] = {}
+    sampler: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
 class SaveSealed(Message):
     """Request: the script has added what it adds after a save. Answer: Proceed."""
 
     key: str
     after_step: bool = False  # then any rank that takes part has begun this save
-    callbacks: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
 class LoadState(Message):
     """Request, at `Accelerator.load_state`. Answer: StateToLoad."""
 
     path: str | None
 
 
-@dataclass(frozen=True)
 class StateToLoad(Message):
     path: str | None
     step: int
     is_resume: bool
 
 
-@dataclass(frozen=True)
 class LoopBegins(Message):
     """Request, at a hand-written loop's first optimizer step. Answer: Proceed."""
 
@@ -163,21 +147,18 @@ class LoopBegins(Message):
     description: dict[str, str]
 
 
-@dataclass(frozen=True)
 class TrackerOpens(Message):
     """Request. Answer: TrackerPlan."""
 
     tracker: str
 
 
-@dataclass(frozen=True)
 class TrackerPlan(Message):
     key: str
     run: str | None  # the tracker's run that an earlier attempt opened at this point
     first_step: int | None  # where this attempt's training starts, if that is known
 
 
-@dataclass(frozen=True)
 class TrackerOpened(Message):
     key: str
     run: str

@@ -28,6 +28,7 @@ from safelaunch.supervisor.signals import STOP_SIGNALS, Signals
 from safelaunch.supervisor.tree import ProcessTree
 
 _TICK_S = 0.05
+_EXIT_POLL_S = 0.005
 _SILENCE_WORTH_A_LINE_S = 120
 # A job that has shown no rank for this long may be training where the agent cannot see it.
 _MOST_STARTUP_S = 600
@@ -88,7 +89,9 @@ class Attempt:
             self._roster.launcher_pid = self._tree.start(argv, environ, self._memory.join)
             try:
                 while (evidence := self._evidence_of_end(server)) is None:
-                    self._listen(server, _TICK_S)
+                    self._listen(
+                        server, _EXIT_POLL_S if self._roster.launcher_is_exiting() else _TICK_S
+                    )
                 outcome = self._outcome(diagnose(evidence), evidence)
                 if outcome.diagnosis.cause not in (Cause.OUT_OF_MEMORY, Cause.KILLED):
                     self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)

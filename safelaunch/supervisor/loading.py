@@ -63,6 +63,7 @@ class LoadDesk:
         self._times_asked: Counter[tuple[Rank, WantToLoad]] = Counter()
         self._sharing_now: dict[Rank, WantToLoad] = {}
         self.has_shared = False
+        self._crowded_folders: list[Path] = []
         self._sharers: set[Rank] = set()
         self._unshared: set[Rank] = set()
         self._memory_folders = scratch.existing_memory_folders(scratch_name)
@@ -114,7 +115,9 @@ class LoadDesk:
             if holder.loaded_at_s is None or self._turns.waiting
         }
         self._progress.tick(now_s, self._sharing_now, holding, self._turns.waiting)
-        if self._memory_folders and now_s - self._memory_scanned_at_s >= _MEMORY_SCAN_EVERY_S:
+        if (
+            self._memory_folders or self._crowded_folders
+        ) and now_s - self._memory_scanned_at_s >= _MEMORY_SCAN_EVERY_S:
             self._scan_shared_memory(now_s)
 
     def _answer(self, rank: Rank, request: WantToLoad) -> None:
@@ -156,6 +159,9 @@ class LoadDesk:
     def _find_room(self, name: str, demand: policy.Demand) -> Share | None:
         places = scratch.make_places(self._scratch_name)
         self._memory_folders = [Path(place.folder) for place in places if place.in_memory]
+        self._crowded_folders = [
+            Path(place.folder) for place in places if policy.is_crowded(place, demand)
+        ]
         size = format_size(demand.copy_bytes)
         if not (folders := policy.choose_places(places, demand)):
             self._say(
@@ -171,17 +177,19 @@ class LoadDesk:
         return Share(folders)
 
     def _scan_shared_memory(self, now_s: float) -> None:
-        """Once every rank has moved the weights to its device, give their RAM back."""
+        """Once every rank has moved the weights to its device, give their RAM or disk back."""
         self._memory_scanned_at_s = now_s
         pids = [rank.pid for rank in self._sharers]
+        folders = [*self._memory_folders, *self._crowded_folders]
         if (
-            not self._memory_bytes
+            not (self._memory_bytes or self._crowded_folders)
             or not pids
             or self._sharing_now
-            or any(scratch.is_mapped(folder, pids) for folder in self._memory_folders)
+            or any(scratch.is_mapped(folder, pids) for folder in folders)
         ):
             self._memory_needed_at_s = now_s
         elif now_s - self._memory_needed_at_s >= _UNUSED_MEMORY_KEPT_S:
-            for folder in self._memory_folders:
+            for folder in folders:
                 scratch.empty(folder)
+            self._crowded_folders = []
         self._memory_bytes = sum(map(scratch.bytes_in, self._memory_folders))

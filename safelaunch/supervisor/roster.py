@@ -14,6 +14,8 @@ from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, Ran
 from safelaunch.supervisor.lifelines import Lifelines
 from safelaunch.supervisor.server import Rank
 
+_SLOWEST_EXIT_S = 3
+
 
 @dataclass
 class _Life:
@@ -96,6 +98,11 @@ class Roster:
             pids = {rank.pid for rank in job}
             ranks = [rank for rank in job if rank.parent_pid not in pids]
         return list({rank.number: rank for rank in ranks}.values())
+
+    def launcher_is_exiting(self) -> bool:
+        recently_s = time.monotonic() - _SLOWEST_EXIT_S
+        lives = (life for rank, life in self._lives.items() if rank.pid == self.launcher_pid)
+        return any((life.ended_s or 0) > recently_s for life in lives)
 
     def is_short_of_ranks(self) -> bool:
         ranks = self.ranks()

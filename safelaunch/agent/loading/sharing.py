@@ -1,5 +1,6 @@
 """When copies are shared: while a model loads, and in the calls that would copy it afterwards."""
 
+import mmap
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from safelaunch.agent.loading.copies import SharedCopies, share_in_place, unalia
 from safelaunch.agent.loading.store import Store
 from safelaunch.protocol.loading import Share
 
+_LEAST_LAZY_BYTES = 1 << 20
 _store: Store | None = None
 
 
@@ -87,7 +89,28 @@ def _hook_deepspeed(engine_module: Any) -> None:
     wrap(engine_module.DeepSpeedEngine, "_configure_distributed_model", _with_shared_copies)
 
 
+def _untouched_zeros(original: Callable[..., Any], like: Any, /, **kwargs: Any) -> Any:
+    size_bytes = like.numel() * like.element_size()
+    if kwargs != {"device": "cpu"} or size_bytes < _LEAST_LAZY_BYTES or not like.is_contiguous():
+        return original(like, **kwargs)
+    pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+
+
+def _fill_placeholders(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Under FSDP, some versions give all ranks but the first a whole model of zeros."""
+    with wrapped_for_now(torch, "zeros_like", _untouched_zeros):
+        return original(*args, **kwargs)
+
+
+def _hook_placeholders(modeling_utils: Any) -> None:
+    name = "_move_missing_keys_from_meta_to_device"
+    if hasattr(modeling_utils.PreTrainedModel, name):
+        wrap(modeling_utils.PreTrainedModel, name, _fill_placeholders)
+
+
 def _hook_later_copies() -> None:
+    on_import("transformers.modeling_utils", _hook_placeholders)
     wrap(torch.nn.Module, "_apply", _apply)
     wrap(torch.nn.Module, "load_state_dict", _with_shared_copies)
     wrap(torch.nn.Parameter, "__deepcopy__", _with_shared_copies)  # TRL's reference models

@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from safelaunch.agent.data_probe import DataFacts, probe
@@ -120,8 +121,8 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
         facts["dataloader_num_workers"] = arguments.dataloader_num_workers
     description = {name: _short_text(value) for name, value in facts.items()}
     description |= data.description("training data")
-    if trainer.eval_dataset is not None and not isinstance(trainer.eval_dataset, dict):
-        description |= probe(trainer.eval_dataset).description("evaluation data")
+    with suppress(TypeError):
+        description["the evaluation data's length"] = str(len(trainer.eval_dataset))
 
     fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
     traits = {
