@@ -11,7 +11,7 @@ import psutil
 from safelaunch.sizes import KIB, MIB
 from tests import harness
 
-PAIRS = 9
+PAIRS = 15
 KILLS = 5
 
 

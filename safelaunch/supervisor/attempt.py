@@ -121,9 +121,12 @@ class Attempt:
     def _tick(self, now_s: float) -> None:
         self._take_signals()
         self._run.journal.beat()
-        self._memory.measure(self._desks.loads.shared_memory_bytes)
         self._count_oom_kills()
-        self._desks.loads.tick(now_s)
+        try:
+            self._desks.loads.tick(now_s)
+            self._memory.measure(self._desks.loads.shared_memory_bytes)
+        except Exception as error:  # a failure of ours must not end a healthy job
+            self._run.say(f"going on without a measurement: {type(error).__name__}: {error}")
         ranks = self._roster.ranks()
         for phase in {rank.phase for rank in ranks}:
             peak_bytes = self._peak_bytes_by_phase.get(phase, 0)

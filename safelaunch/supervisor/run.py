@@ -16,6 +16,7 @@ from safelaunch.settings import DEFAULT_RETRIES
 from safelaunch.supervisor.attempt import Attempt, Machinery
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.invocation import job_environment, launcher_argv
+from safelaunch.supervisor.settling import Settler
 from safelaunch.supervisor.unseen import record_unseen_saves
 from safelaunch.supervisor.vault import shown
 
@@ -99,7 +100,7 @@ class Supervisor:
     def _settle(self) -> list[str]:
         if folder := self._run.settings.checkpoint_dir:
             record_unseen_saves(self._run.journal, Path(os.path.realpath(folder)))
-        return self._run.vault.settle()
+        return Settler(self._run.journal, self._run.vault).settle()
 
     def _clear(self) -> list[str]:
         if self._history.stood_back:

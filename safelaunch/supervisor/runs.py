@@ -19,6 +19,7 @@ from safelaunch.policy.records import FORMAT_VERSION, Launched, RunOpened
 from safelaunch.policy.script import ScriptHints
 from safelaunch.policy.stamps import without_stamps
 from safelaunch.settings import Settings
+from safelaunch.supervisor.settling import Settler
 from safelaunch.supervisor.state_folder import run_folders, serial_of
 from safelaunch.supervisor.vault import Vault
 
@@ -102,7 +103,7 @@ def _retire(journal: Journal, say: Callable[[str], None]) -> None:
     vault = Vault(journal, say)
     vault.forget_deleted_folders()
     if journal.history.outcome is None:  # it crashed before it could tidy up
-        for line in vault.settle():
+        for line in Settler(journal, vault).settle():
             say(line)
     vault.release_all()
     journal.close()

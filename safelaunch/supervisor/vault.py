@@ -2,7 +2,7 @@
 
 The newest good one has a twin of hard links outside the output folder. Whatever deletes or
 overwrites the original (the Trainer's rotation, `save_state`'s, or the script's own) then leaves
-a good checkpoint behind, with no hook in the deleting code.
+a good checkpoint behind, without the deleting code's help.
 """
 
 import shutil
@@ -12,16 +12,13 @@ from pathlib import Path
 from safelaunch.checkpoints import shelf
 from safelaunch.checkpoints.files import file_problem
 from safelaunch.checkpoints.manifest import (
-    file_times,
     first_change,
-    is_engine_file,
     state_files,
-    take_manifest,
 )
-from safelaunch.checkpoints.verify import find_checkpoints, has_checkpoint_name, problem_of, step_of
+from safelaunch.checkpoints.verify import find_checkpoints, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
-from safelaunch.policy.records import Kept, PutBack, SaveBegan, Saved, SaveDisowned, SetAside
+from safelaunch.policy.records import Kept, Saved
 
 _ROOM_FOR_A_SAVE = 1.1  # times the size of the last one
 
@@ -32,18 +29,13 @@ def shown(path: Path | str) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def _is_part_of(path: Path, save: Saved) -> bool:
-    """Whether those of the save's files that the folder still has are unchanged."""
-    return take_manifest(path, save.files).items() <= save.files.items()
-
-
 class Vault:
     def __init__(self, journal: Journal, say: Callable[[str], None]) -> None:
         self._journal = journal
         self._history = journal.history
         self._say = say
 
-    def _damage(self, save: Saved, path: Path) -> str | None:
+    def damage(self, save: Saved, path: Path) -> str | None:
         # A power loss can leave zeros in a file of the right size.
         deep = save.boot_id != boot_id()
         if save.ranks is not None:
@@ -58,7 +50,7 @@ class Vault:
         )
 
     def _holds(self, save: Saved, path: Path) -> bool:
-        return first_change(path, save.files) is None and self._damage(save, path) is None
+        return first_change(path, save.files) is None and self.damage(save, path) is None
 
     def _original_is_good(self, save: Saved) -> bool:
         return save.serial not in self._history.displaced and self._holds(save, Path(save.path))
@@ -106,7 +98,7 @@ class Vault:
             if self._history.saves[serial].call == save.call and serial not in wanted:
                 self._release(serial)
 
-    def _rescue_slot(self, path: Path) -> Path:
+    def rescue_slot(self, path: Path) -> Path:
         return self.private_folder(path.parent) / "rescued"
 
     def rescue_from_rotation(self, path: Path) -> Path | None:
@@ -114,7 +106,7 @@ class Vault:
         step = step_of(path) or 0
         if all((step_of(each) or 0) <= step for each in find_checkpoints(path.parent)):
             return None
-        slot = self._rescue_slot(path)
+        slot = self.rescue_slot(path)
         shelf.remove(slot)
         try:
             shelf.mirror(path, slot / path.name, state_files(path))
@@ -146,86 +138,6 @@ class Vault:
             if save.serial in twins
             for name in shelf.unlink_mirrored(path, Path(twins[save.serial]), save.files)
         }
-
-    def _set_aside(
-        self, path: Path, names: list[str], why: str, is_disposable: bool = False
-    ) -> str:
-        earlier = self._history.latest_torn
-        try:
-            shelves = shelf.shelves_for(path.parent, self._journal.folder)
-            target = shelf.set_aside(path, names, shelves, path.name)
-        except OSError as error:
-            return f"{shown(path)} {why}, and cannot be moved ({error.strerror})"
-        shelf.remove_empty_folders(path)
-        self._journal.append(SetAside(str(path), str(target), is_disposable))
-        if is_disposable and earlier and earlier != str(target):  # only the latest one is kept
-            shelf.remove(Path(earlier))
-        return f"{shown(path)} {why}: moved to {shown(target)}"
-
-    def _put_back(self, save: Saved, twin: Path) -> list[str]:
-        path = Path(save.path)
-        if not _is_part_of(path, save):
-            return []  # something else lives there now, so the resume reads the twin
-        try:
-            shelf.mirror(twin, path, save.files)
-        except OSError:
-            return []
-        self._journal.append(PutBack(save.serial))
-        return [f"{shown(path)} had been deleted or overwritten: put back from our hard links"]
-
-    def settle(self) -> list[str]:
-        """After a failure: leave nothing torn where a script would find it. Returns what we did."""
-        history = self._history
-        lines: list[str] = []
-        if history.stood_back:
-            return lines
-        for began in list(history.unfinished.values()):
-            shelf.remove(self._rescue_slot(Path(began.path)))
-            lines += self._clear_torn(began)
-        for call in history.calls_with_saves()[:1]:
-            for save in history.candidates(call):
-                if (copy := self.good_copy(save)) is None:
-                    lines += self._retire(save)
-                    continue
-                if copy != save.path:
-                    lines += self._retire(save, has_twin=True) + self._put_back(save, Path(copy))
-                break
-        return lines
-
-    def _clear_torn(self, began: SaveBegan) -> list[str]:
-        path = Path(began.path)
-        if began.is_private:
-            shelf.remove(path)
-        if not path.exists():
-            return []
-        times = file_times(path)
-        if any(time_s > self._history.attempt_ended_s for time_s in times.values()):
-            self._journal.append(SaveDisowned(began.path))  # something else has saved there since
-            return []
-        earlier = {name for save in self._history.saves_at(began.path) for name in save.files}
-        of_the_save = [name for name in times if is_engine_file(name) or name in earlier]
-        is_dedicated = has_checkpoint_name(path)
-        names = ["."] if is_dedicated or not began.existed else of_the_save
-        has_nothing_else = is_dedicated or began.existed or len(of_the_save) == len(times)
-        is_disposable = has_nothing_else and not began.over_foreign_files
-        return (
-            [self._set_aside(path, names, "was still being saved", is_disposable)] if names else []
-        )
-
-    def _retire(self, save: Saved, has_twin: bool = False) -> list[str]:
-        path = Path(save.path)
-        if save.serial in self._history.displaced or save.is_adopted or not path.exists():
-            return []
-        if has_twin and _is_part_of(path, save):
-            return []  # half deleted, and about to be made whole
-        if self._history.is_torn(save):
-            why = "lacks what the script adds after each save"
-        elif damage := self._damage(save, path):
-            why = f"is damaged ({damage})"
-        else:  # whole, but no longer ours: perhaps another experiment saved over it
-            return [f"{shown(path)} is passed over: {first_change(path, save.files)}"]
-        names = ["."] if has_checkpoint_name(path) else list(take_manifest(path, save.files))
-        return [self._set_aside(path, names, why)] if names else []
 
     def forget_deleted_folders(self) -> None:
         """A user who deletes the output folder between two launches wants it gone."""

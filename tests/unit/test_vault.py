@@ -12,6 +12,7 @@ from safelaunch.journal import Journal
 from safelaunch.policy.records import AttemptBegan, AttemptEnded
 from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed
 from safelaunch.supervisor.saves import SaveDesk
+from safelaunch.supervisor.settling import Settler
 from safelaunch.supervisor.vault import Vault
 from tests.unit.fake_checkpoints import SAVE_STATE, TRAINER, write_checkpoint, write_file
 
@@ -42,7 +43,7 @@ class Run:
         return folder
 
     def resume_point(self):
-        self.vault.settle()
+        Settler(self.journal, self.vault).settle()
         found = self.vault.newest_good(0)
         return found and Path(found[1])
 
