@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from safelaunch.policy.diagnose import Cause
 from safelaunch.policy.remedies import Adjustments, Change, Usage, next_change
 
+RETRIED_CAUSES = (Cause.OUT_OF_MEMORY, Cause.KILLED)
+
 
 @dataclass(frozen=True)
 class Situation:
@@ -26,7 +28,7 @@ class Decision:
 
 
 def decide(situation: Situation) -> Decision:
-    if situation.cause not in (Cause.OUT_OF_MEMORY, Cause.KILLED):
+    if situation.cause not in RETRIED_CAUSES:
         return Decision(retry=False)
     change = None
     if situation.cause == Cause.OUT_OF_MEMORY:

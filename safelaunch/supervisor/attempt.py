@@ -13,6 +13,7 @@ from safelaunch.policy.ending import is_memory_tight
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedies import Adjustments
+from safelaunch.policy.retry import RETRIED_CAUSES
 from safelaunch.protocol import SOCKET_NAME, Phase
 from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
@@ -93,7 +94,7 @@ class Attempt:
                         server, _EXIT_POLL_S if self._roster.launcher_is_exiting() else _TICK_S
                     )
                 outcome = self._outcome(diagnose(evidence), evidence)
-                if outcome.diagnosis.cause not in (Cause.OUT_OF_MEMORY, Cause.KILLED):
+                if outcome.diagnosis.cause not in RETRIED_CAUSES:
                     self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)
                 return outcome
             except DifferentJobError as error:
@@ -174,7 +175,7 @@ class Attempt:
         may_cut_short = self._run.settings.launcher != "none" and not self._run.history.stood_back
         if may_cut_short and any(map(was_killed, self._roster.failures())):
             evidence = self._evidence(launcher_status=1)
-            if diagnose(evidence).cause in (Cause.OUT_OF_MEMORY, Cause.KILLED):
+            if diagnose(evidence).cause in RETRIED_CAUSES:
                 return evidence
         return None
 

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from safelaunch.job.command import Command
 from safelaunch.policy import records, remedies
+from safelaunch.policy.continuation import DELIBERATE_ENDINGS
 from safelaunch.policy.diagnose import Cause, cause_of_stop
 from safelaunch.policy.outcome import Outcome, advice, explain
 from safelaunch.policy.records import LOOP_CALL, Saved
 from safelaunch.policy.restart import obstacle_to_restart
-from safelaunch.policy.retry import Decision, Situation, decide
+from safelaunch.policy.retry import RETRIED_CAUSES, Decision, Situation, decide
 from safelaunch.policy.script import with_resume_flag
 from safelaunch.settings import DEFAULT_RETRIES
 from safelaunch.supervisor.attempt import Attempt, Machinery
@@ -110,6 +111,8 @@ class Supervisor:
         return self._run.outputs.clear_leftovers(folders)
 
     def _decide(self, outcome: Outcome, adjustments: dict[str, int], progressed: bool) -> Decision:
+        if outcome.diagnosis.cause not in RETRIED_CAUSES:  # spares verifying the checkpoints
+            return Decision(retry=False)
         run = self._run
         self._retries_without_progress = 0 if progressed else self._retries_without_progress
         retries = run.settings.retries
@@ -175,8 +178,7 @@ class Supervisor:
             if cause == Cause.OUT_OF_MEMORY:
                 lines.append(advice(outcome))
             if cause != Cause.DIFFERENT_JOB and (latest := self._own(run.vault.latest_good())):
-                is_deliberate = cause in (Cause.SCRIPT_ERROR, Cause.INTERRUPTED)
-                how = "--resume" if is_deliberate else "the same command"
+                how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
                 lines.append(f"{how} continues from {shown(latest[1])}")
             run.vault.release_spare_twins()
         run.journal.append(records.LaunchEnded(cause))
