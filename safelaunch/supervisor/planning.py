@@ -19,7 +19,7 @@ from safelaunch.policy.plan import (
     refusal_lines,
     ways_out,
 )
-from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH
+from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH, describe
 from safelaunch.protocol import Message, Phase
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
@@ -133,4 +133,6 @@ class Planner:
         for name in _STILL_POSSIBLE_AFTER_LOADING:
             if name in plan.adjustments:
                 self.late_adjustments[name] = plan.adjustments[name]
+        if self.late_adjustments:
+            self._say(f"to make it fit: {', '.join(describe(self.late_adjustments))}")
         self._warn_if_over(plan)

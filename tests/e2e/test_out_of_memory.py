@@ -63,3 +63,31 @@ def test_without_a_cgroup_safelaunch_enforces_the_limit(tmp_path, cgroups, held_
     assert run.status == status, run.stderr
     assert "safelaunch enforces it by watching" in run.said
     assert ("safelaunch ended the attempt at that limit" in run.said) == bool(status)
+
+
+def test_a_retry_prefetches_less(tmp_path, cgroups):
+    script = """
+import torch
+loader = torch.utils.data.DataLoader(range(4), num_workers=1, prefetch_factor=4)
+batches = iter(loader)
+print(loader.prefetch_factor, flush=True)
+held = [bytes([1]) * 2**28 for _ in range(loader.prefetch_factor)]
+"""
+    run = harness.safelaunch(["--memory-limit", "900M", *DIRECT, "-c", script], tmp_path).ok()
+    assert run.stdout.split() == ["4", "1"]
+    assert "the kernel counted" in run.said
+    assert "prefetching 1 batch per loader worker" in run.said
+
+
+def test_workers_that_the_plan_cuts_from_inside_the_script_are_named(tmp_path):
+    script = """
+import accelerate, torch
+model = torch.nn.Linear(4000, 4000)
+loader = torch.utils.data.DataLoader(range(8), num_workers=64)
+parts = model, torch.optim.AdamW(model.parameters()), loader
+print(accelerate.Accelerator(cpu=True).prepare(*parts)[2].num_workers)
+"""
+    run = harness.safelaunch(["--assume-memory", "500M", *DIRECT, "-c", script], tmp_path).ok()
+    workers = int(run.stdout.split()[-1])
+    assert workers < 64
+    assert f"using {workers} loader worker" in run.said
