@@ -1,7 +1,9 @@
 """Our own settings. Precedence: flag, SAFELAUNCH_* variable, settings file, default."""
 
 import difflib
+import math
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,25 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (seconds := float(text)) < math.inf:
+            return seconds
+    raise ValueError(f"{text!r} is not a number of seconds")
+
+
+def _port(text: str) -> int:
+    if not 0 < _count(text) < 1 << 16:
+        raise ValueError(f"{text!r} is not a port")
+    return int(text)
+
+
+def _swap(text: str) -> str | int:
+    if text.lower() in ("auto", *_TRUTH):
+        return "auto" if _TRUTH.get(text.lower(), True) else "off"
+    return parse_size(text)
+
+
 def _size_or_share(text: str) -> str:
     parse_size(text, whole_bytes=GIB)  # a share is resolved once the budget is known
     return text
@@ -71,12 +92,25 @@ class Settings:
     memory_limit: str | None = _setting(
         None, _size_or_share, "SIZE", "cap the job's host RAM: 64G, 65536M, 90%"
     )
+    swap: str | int = _setting("auto", _swap, "SIZE", "swap that the job may use: auto, off, 32G")
+    swap_file: Path | None = _setting(None, _path, "PATH", "make swap there for the run (root)")
     share_weights: str = _setting(
         "auto", _auto_on_off, "WHEN", "one copy of the weights per node: auto, on or off"
     )
+    light_engine: str = _setting(
+        "auto", _auto_on_off, "WHEN", "DeepSpeed and FSDP without their spikes: auto, on or off"
+    )
+    nvme_dir: Path | None = _setting(None, _path, "DIR", "where ZeRO-3 may offload, as a remedy")
     retries: int | None = _setting(
         None, _count, "N", f"retries in a row without a newer checkpoint ({DEFAULT_RETRIES})"
     )
+    requeue: bool = _setting(True, _switch, "ON|OFF", "requeue at Slurm's time limit (on)")
+    requeue_memory: int | None = _setting(
+        None, parse_size, "SIZE", "requeue with up to this much RAM a node, as the last remedy"
+    )
+    max_requeues: int = _setting(20, _count, "N", "requeues that one Slurm job may have (20)")
+    node_timeout: float = _setting(300, _seconds, "SECONDS", "wait for a silent node (300)")
+    peer_port: int | None = _setting(None, _port, "PORT", "where the nodes' supervisors meet")
     checkpoint_dir: Path | None = _setting(
         None, _path, "DIR", "where checkpoints go, when we cannot see the saves"
     )

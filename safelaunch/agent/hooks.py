@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from safelaunch.agent.link import link
+from safelaunch.protocol.process import FeatureFailed
 
 Hook = Callable[[Any], None]
 
@@ -20,6 +21,19 @@ def stepping_aside(feature: str) -> Iterator[None]:
         yield
     except Exception as error:
         link.notice(f"going on without {feature}: {type(error).__name__}: {error}")
+
+
+@contextmanager
+def all_or_none(feature: str) -> Iterator[None]:
+    """For code that changes collectives or a checkpoint's contents, and so cannot step aside.
+
+    If it fails, so does the attempt, and in the next one `link.is_off(feature)` on every rank.
+    """
+    try:
+        yield
+    except Exception as error:
+        link.tell(FeatureFailed(feature, f"{type(error).__name__}: {error}"[:300]))
+        raise
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -17,7 +17,7 @@ from safelaunch.protocol import (
     decode,
     encode,
 )
-from safelaunch.protocol.process import Hello, RankInfo, Welcome
+from safelaunch.protocol.process import FEATURE_OFF_PREFIX, Hello, RankInfo, Welcome
 
 Answer = TypeVar("Answer", bound=Message)
 
@@ -124,6 +124,9 @@ class Link:
                 self.close()
                 return None
         return answer if isinstance(answer, answer_type) else None
+
+    def is_off(self, feature: str) -> bool:
+        return FEATURE_OFF_PREFIX + feature in self.adjustments
 
     def notice(self, text: str) -> None:
         self.tell(Notice(text))

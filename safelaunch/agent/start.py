@@ -9,7 +9,7 @@ from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link, started_by_a_rank
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
 
-_FEATURES = ("loading", "facts", "loaders", "outputs", "trainer", "loop", "trackers")
+_FEATURES = ("loading", "engines", "facts", "loaders", "outputs", "trainer", "loop", "trackers")
 
 
 @functools.cache

@@ -51,10 +51,10 @@ def launch(request: Request) -> int:
             runtime = stack.enter_context(closing(Runtime()))
         except OSError as error:
             raise UsageError(f"cannot write {error.filename}: {error.strerror}") from error
-        tree = ProcessTree()
         containment = stack.enter_context(
-            closing(Containment(runtime.name, budget, cap, tree, environ))
+            closing(Containment(runtime.name, budget, cap, settings, environ, say))
         )
+        tree = ProcessTree()
         say(
             f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "
             f"and {containment.summary}\nestimate: {planner.summary}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from safelaunch.errors import EXIT_OUT_OF_MEMORY, EXIT_USAGE
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, Failure, signal_of
-from safelaunch.policy.remedies import Usage
+from safelaunch.policy.remedy import Usage
 from safelaunch.protocol import Phase
 from safelaunch.sizes import format_size
 

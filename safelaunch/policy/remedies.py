@@ -1,13 +1,10 @@
 """The remedy table: every setting that we change to make a job fit, and when."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-
+from safelaunch.policy.engine_remedies import ENGINE_REMEDIES
+from safelaunch.policy.remedy import Adjustments, Change, Remedy, Usage, plural
+from safelaunch.policy.swap_remedies import SWAP_REMEDIES
 from safelaunch.protocol import Phase
 from safelaunch.sizes import MIB
-
-# Adjustments are what the remedies have set so far, by remedy name. They last for the run.
-Adjustments = Mapping[str, int]
 
 SHARE_WEIGHTS = "share_weights"
 CONCURRENT_LOADS = "concurrent_loads"
@@ -15,35 +12,6 @@ PREFETCH = "prefetch"
 LOADER_WORKERS = "loader_workers"
 
 _WORTH_AN_ATTEMPT_BYTES = 32 * MIB  # a job's peak varies by about this much from run to run
-
-
-@dataclass(frozen=True)
-class Usage:
-    """What the job does that a remedy could reduce. Zero means none, or not known."""
-
-    unshared_copies: int = 0  # ranks that each loaded a private copy of weights we could share
-    concurrent_loads: int = 0  # the most ranks that loaded at one time
-    prefetch: int = 0  # batches that each loader worker fetches ahead
-    loader_workers: int = 0  # per rank, of loaders whose data order does not depend on them
-    fewest_loader_workers: int = 0  # some loaders cannot do without a worker
-    copy_bytes: int = 0  # of the largest model that the ranks loaded
-
-
-@dataclass(frozen=True)
-class Remedy:
-    name: str
-    phases: frozenset[str]  # where memory must have run out for this to help
-    saves: str
-    costs: str
-    next_value: Callable[[Usage], int | None]  # None: nothing left to gain
-    describe: Callable[[int], str]
-
-
-@dataclass(frozen=True)
-class Change:
-    name: str
-    value: int
-    text: str
 
 
 def _share(usage: Usage) -> int | None:
@@ -57,10 +25,6 @@ def _fewer_workers(usage: Usage) -> int | None:
         return None
     # Big steps from a high count, so that the default five retries reach the bottom.
     return workers // 4 if workers >= 8 else workers // 2
-
-
-def _plural(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{'' if count == 1 else ending}"
 
 
 _AFTER_LOADING = frozenset(
@@ -83,31 +47,40 @@ REMEDIES = (
         saves="what the other ranks would hold while they load",
         costs="a slower start",
         next_value=lambda usage: usage.concurrent_loads // 2 or None,
-        describe=lambda ranks: f"loading the model {_plural(ranks, 'rank')} at a time",
+        describe=lambda ranks: f"loading the model {plural(ranks, 'rank')} at a time",
     ),
+    *ENGINE_REMEDIES,
     Remedy(
         name=PREFETCH,
         phases=_AFTER_LOADING | {Phase.DATA},
         saves="the batches that wait in each worker's queue",
         costs="less slack when fetching is uneven",
         next_value=lambda usage: 1 if usage.prefetch > 1 else None,
-        describe=lambda count: f"prefetching {_plural(count, 'batch', 'es')} per loader worker",
+        describe=lambda count: f"prefetching {plural(count, 'batch', 'es')} per loader worker",
     ),
+    *SWAP_REMEDIES,
     Remedy(
         name=LOADER_WORKERS,
         phases=_AFTER_LOADING | {Phase.DATA},
         saves="each worker's process and what it has copied or cached",
         costs="slower fetching; other random draws, if fetching or collating makes any",
         next_value=_fewer_workers,
-        describe=lambda count: f"using {_plural(count, 'loader worker')} per rank",
+        describe=lambda count: f"using {plural(count, 'loader worker')} per rank",
     ),
 )
 
 
+_RISING = {row.name for row in REMEDIES if row.higher_goes_further}
+
+
+def _further(name: str, first: int, second: int) -> int:
+    return max(first, second) if name in _RISING else min(first, second)
+
+
 def merged(first: Adjustments, second: Adjustments) -> dict[str, int]:
-    """Of two values for one remedy, the lower goes further."""
+    """Of two values for one remedy, the one that goes further."""
     both = {**first, **second}
-    return {name: min(value, first.get(name, value)) for name, value in both.items()}
+    return {name: _further(name, value, first.get(name, value)) for name, value in both.items()}
 
 
 def describe(adjustments: Adjustments) -> list[str]:
@@ -120,6 +93,9 @@ def next_change(phases: frozenset[str], usage: Usage, adjustments: Adjustments) 
         value = remedy.next_value(usage)
         if value is None or not phases & remedy.phases:
             continue
-        if value < adjustments.get(remedy.name, value + 1):
+        before = adjustments.get(remedy.name)
+        if remedy.needs_opt_in:
+            continue
+        if before is None or _further(remedy.name, value, before) != before:
             return Change(remedy.name, value, remedy.describe(value))
     return None

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from safelaunch.policy.diagnose import Cause
-from safelaunch.policy.remedies import Adjustments, Change, Usage, next_change
+from safelaunch.policy.remedies import next_change
+from safelaunch.policy.remedy import Adjustments, Change, Usage
 
 RETRIED_CAUSES = (Cause.OUT_OF_MEMORY, Cause.KILLED)
 

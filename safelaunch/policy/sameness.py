@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Mapping
 
-from safelaunch.policy.remedies import LOADER_WORKERS, Adjustments
+from safelaunch.policy.remedies import LOADER_WORKERS
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.protocol.training import Trait
 
 _REASONS = {

@@ -2,6 +2,8 @@
 
 from safelaunch.protocol import Message
 
+FEATURE_OFF_PREFIX = "without:"  # before a feature's name, in the adjustments
+
 
 class Hello(Message):
     """Request, from every Python process of the job that no rank started. Answer: Welcome."""
@@ -31,6 +33,13 @@ class Raised(Message):
 
     type_name: str
     text: str
+
+
+class FeatureFailed(Message):
+    """One of our hooks failed where it could not step aside."""
+
+    feature: str
+    error: str
 
 
 class Goodbye(Message):

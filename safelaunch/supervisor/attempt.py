@@ -5,19 +5,20 @@ import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safelaunch.host import processes
 from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, Failure, diagnose, was_killed
 from safelaunch.policy.ending import is_memory_tight
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
-from safelaunch.policy.remedies import Adjustments
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.retry import RETRIED_CAUSES
 from safelaunch.protocol import SOCKET_NAME, Phase
 from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks import Desks
+from safelaunch.supervisor.gauge import Gauge
 from safelaunch.supervisor.guard import DifferentJobError
 from safelaunch.supervisor.leftovers import Runtime
 from safelaunch.supervisor.lifelines import Lifelines
@@ -60,7 +61,8 @@ class Attempt:
     ) -> None:
         self._run = run
         self._machinery = machinery
-        self._memory = machinery.containment
+        self._containment = machinery.containment
+        self._memory = Gauge(machinery.containment, machinery.tree, os.environ)
         self._tree = machinery.tree
         seed = run.history.opened.seed if run.history.opened else 0
         self._lifelines = Lifelines(machinery.runtime.folder)
@@ -73,9 +75,16 @@ class Attempt:
             say=run.say,
         )
         self._desks = Desks(
-            run, adjustments, handed, loads, self._is_tight, self._roster, machinery.planner
+            run,
+            adjustments,
+            handed,
+            loads,
+            self._is_tight,
+            self._roster,
+            machinery.planner,
+            self._memory.headroom_bytes,
         )
-        self._oom_kills_before = self._memory.oom_counter().kills
+        self._oom_kills_before = self._containment.oom_counter().kills
         self._oom_kills = 0
         self._last_oom_kill_s: float | None = None
         self._stop_signal: int | None = None
@@ -85,9 +94,8 @@ class Attempt:
         self._began_s = self._tick_at_s = time.monotonic()
 
     def run(self, argv: Sequence[str], environ: Mapping[str, str]) -> Outcome:
-        self._memory.forget_attempt()
         with closing(Server(self._machinery.runtime.folder / SOCKET_NAME)) as server:
-            self._roster.launcher_pid = self._tree.start(argv, environ, self._memory.join)
+            self._roster.launcher_pid = self._tree.start(argv, environ, self._containment.join)
             try:
                 while (evidence := self._evidence_of_end(server)) is None:
                     self._listen(
@@ -112,6 +120,7 @@ class Attempt:
             if message is None:
                 self._roster.drop(rank)
                 self._desks.loads.drop(rank)
+                self._desks.engines.drop(rank)
             else:
                 self._desks.handle(rank, message)
         if (now_s := time.monotonic()) >= self._tick_at_s:
@@ -136,7 +145,7 @@ class Attempt:
             self._run.say("no rank has reported in, so we cannot see this job's steps or saves")
 
     def _count_oom_kills(self) -> None:
-        kills = self._memory.oom_counter().kills - self._oom_kills_before
+        kills = self._containment.oom_counter().kills - self._oom_kills_before
         if kills > self._oom_kills:
             self._oom_kills, self._last_oom_kill_s = kills, time.monotonic()
 
@@ -197,7 +206,7 @@ class Attempt:
             stop_signal=self._stop_signal,
             oom_kills=self._oom_kills,
             last_oom_kill_s=self._last_oom_kill_s,
-            counts_only_this_job=self._memory.oom_counter().counts_only_this_job,
+            counts_only_this_job=self._containment.oom_counter().counts_only_this_job,
             over_limit=over_limit,
         )
 
@@ -223,7 +232,7 @@ class Attempt:
     def _is_tight(self) -> bool:
         ran_out = any(each.cause == Cause.OUT_OF_MEMORY for each in self._run.history.endings)
         peak_bytes = max(self._peak_bytes_by_phase.values(), default=0)
-        return is_memory_tight(peak_bytes, self._memory.budget, ran_out)
+        return is_memory_tight(peak_bytes, self._containment.budget, ran_out)
 
     def _outcome(self, diagnosis: Diagnosis, evidence: Evidence, refusal: str = "") -> Outcome:
         ranks = self._roster.ranks()
@@ -234,9 +243,9 @@ class Attempt:
             phases=frozenset(rank.phase for rank in ranks),
             is_in_view=any(rank.info or is_starting for rank in ranks),
             shared_weights=self._desks.loads.has_shared,
-            usage=self._desks.usage(),
+            usage=replace(self._desks.usage(), swap=self._containment.swap_usage()),
             peak_bytes_by_phase=dict(self._peak_bytes_by_phase),
-            limit=self._memory.limit,
+            limit=self._containment.limit,
             model_folder=self._desks.notes.model_folder,
             refusal=refusal,
         )

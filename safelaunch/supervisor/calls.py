@@ -9,7 +9,7 @@ from safelaunch.checkpoints.manifest import written_s
 from safelaunch.policy import sameness
 from safelaunch.policy.calls import identify_call, was_paused
 from safelaunch.policy.records import LOOP_CALL, CallBegan, CallEnded, Saved
-from safelaunch.policy.remedies import Adjustments
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.protocol import Message
 from safelaunch.protocol.training import TrainBegins, TrainPlan, Trait
 from safelaunch.supervisor.context import RunContext

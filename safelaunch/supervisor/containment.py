@@ -1,23 +1,18 @@
-"""The job's memory: limited by a cgroup where we may make one, and measured either way."""
+"""The job's memory: limited by a cgroup where we may make one."""
 
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 from safelaunch.host import processes
 from safelaunch.host.budget import kernel_headrooms
-from safelaunch.host.cgroups import own_cgroup
+from safelaunch.host.cgroups import Cgroup, own_cgroup
 from safelaunch.host.job_cgroup import JobCgroup
 from safelaunch.policy.budget import Budget, cgroup_limit
-from safelaunch.supervisor.tree import ProcessTree
-
-_LIMIT_REVIEW_EVERY_S = 1.0
-# Without a cgroup, measuring walks every page table. These are the shares of a core that it gets:
-# the larger one while the host's cheap total shows that something is moving.
-_MEASURING_SHARE = 0.005
-_MEASURING_SHARE_ON_CHANGE = 0.2
-_CHANGE_WORTH_MEASURING = 0.02  # of what the job holds
+from safelaunch.policy.outcome import Outcome
+from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.swap_usage import SwapUsage
+from safelaunch.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -32,17 +27,14 @@ class Containment:
         name: str,
         budget: Budget,
         cap: Budget | None,
-        tree: ProcessTree,
+        settings: Settings,
         environ: Mapping[str, str],
+        say: Callable[[str], None],
     ) -> None:
         self.budget = budget
-        self.used_bytes = 0
-        self._cap = cap
-        self._tree = tree
+        self.cap = cap
         self._environ = environ
         self._own_cgroup = own_cgroup()
-        self._review_at_s = self._measured_s = self._measuring_cost_s = 0.0
-        self._host_bytes_then = 0
         self.limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
         self._cgroup: JobCgroup | None = None
         try:
@@ -59,48 +51,32 @@ class Containment:
             with suppress(OSError):
                 self._cgroup.join()
 
-    def measure(self, shared_file_bytes: int = 0) -> None:
-        now_s = time.monotonic()
-        if self._cgroup:
-            self.used_bytes = self._cgroup.group.used_bytes()
-            if now_s >= self._review_at_s:
-                self._review_at_s = now_s + _LIMIT_REVIEW_EVERY_S
-                self._follow_free_memory(self._cgroup)
-            return
-        host_bytes = processes.host_unreclaimable_bytes()
-        change_bytes = abs(host_bytes - self._host_bytes_then)
-        is_moving = change_bytes > self.used_bytes * _CHANGE_WORTH_MEASURING
-        share = _MEASURING_SHARE_ON_CHANGE if is_moving else _MEASURING_SHARE
-        if (now_s - self._measured_s) * share >= self._measuring_cost_s:
-            started_cpu_s = time.process_time()
-            usages = [processes.memory_of(process.pid) for process in self._tree.members()]
-            # Shared files that the ranks map are in their shared memory too.
-            shared_bytes = max(shared_file_bytes, sum(usage.shared_bytes for usage in usages))
-            self.used_bytes = sum(usage.anonymous_bytes for usage in usages) + shared_bytes
-            self._measuring_cost_s = time.process_time() - started_cpu_s
-            self._measured_s, self._host_bytes_then = now_s, host_bytes
+    @property
+    def group(self) -> Cgroup | None:
+        """The cgroup that holds the job and nothing else, and enforces `limit`."""
+        return self._cgroup.group if self._cgroup else None
 
-    def _follow_free_memory(self, cgroup: JobCgroup) -> None:
+    def begin_attempt(self, adjustments: Adjustments) -> None:
+        """Called while no process of the job runs."""
+
+    def review(self, used_bytes: int) -> None:
         """A limit that we chose must not kill a job that would have fitted."""
-        limit = cgroup_limit(kernel_headrooms(self._environ), self._cap, self.used_bytes)
-        if limit and limit.bytes > self.limit.bytes:
+        limit = cgroup_limit(kernel_headrooms(self._environ), self.cap, used_bytes)
+        if self._cgroup and limit and limit.bytes > self.limit.bytes:
             with suppress(OSError):
-                cgroup.set_limit(limit.bytes)
+                self._cgroup.set_limit(limit.bytes)
                 self.limit = limit
 
-    def headroom_bytes(self) -> int:
-        if self._cgroup:
-            self.used_bytes = self._cgroup.group.used_bytes()
-        free = [headroom.bytes for headroom in kernel_headrooms(self._environ)]
-        return max(0, min([self.budget.bytes - self.used_bytes, *free]))
+    def swap_room_bytes(self) -> int:
+        """How much more of the job the kernel would swap out before it kills."""
+        return 0
 
-    @property
-    def is_over_cap(self) -> bool:
-        """Whether it falls to us to end the attempt, with no cgroup to do it."""
-        return self._cgroup is None and self._cap is not None and self.used_bytes > self._cap.bytes
+    def swap_usage(self) -> SwapUsage:
+        return SwapUsage()
 
-    def forget_attempt(self) -> None:
-        self.used_bytes = 0
+    def swap_advice(self, outcome: Outcome) -> list[str]:
+        """For a job that ran out of memory, once we have nothing left to try."""
+        return []
 
     def oom_counter(self) -> OomCounter:
         if self._cgroup and (kills := self._cgroup.group.oom_kills()) is not None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from safelaunch.policy.records import Saved
-from safelaunch.policy.remedies import Adjustments, Usage, merged
+from safelaunch.policy.remedies import merged
+from safelaunch.policy.remedy import Adjustments, Usage
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.loading import WantToLoad
 from safelaunch.protocol.process import RankInfo
@@ -21,6 +22,7 @@ from safelaunch.protocol.training import (
 from safelaunch.supervisor.call_ends import CallEndDesk
 from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.engines import EngineDesk
 from safelaunch.supervisor.guard import DifferentJobError
 from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.loops import LoopDesk
@@ -54,6 +56,7 @@ class Desks:
         is_memory_tight: Callable[[], bool],
         roster: Roster,
         planner: Planner,
+        headroom_bytes: Callable[[], int],
     ) -> None:
         self.loads = loads
         self._roster = roster
@@ -61,7 +64,12 @@ class Desks:
         self._looping: dict[int, Rank] = {}
         self._run = run
         self._copy_bytes = 0
-        self._calls = CallDesk(run, lambda: merged(adjustments, planner.late_adjustments))
+
+        def adjustments_now() -> Adjustments:
+            return merged(adjustments, planner.late_adjustments)
+
+        self._calls = CallDesk(run, adjustments_now)
+        self.engines = EngineDesk(run, adjustments_now, headroom_bytes)
         self.notes = NoteDesk(run, self._calls)
         self._handlers = [
             roster.handle,
@@ -72,6 +80,7 @@ class Desks:
             SaveDesk(run.journal, run.vault, self._calls, run.say).handle,
             LoopDesk(run, handed).handle,
             loads.handle,
+            self.engines.handle,
         ]
 
     def handle(self, rank: Rank, message: Message) -> None:
@@ -122,6 +131,7 @@ class Desks:
         reducible = [loader for loader in loaders if loader.workers > loader.fewest_workers]
         largest = max(reducible, key=lambda loader: loader.workers, default=None)
         return Usage(
+            engine=self.engines.usage(),
             copy_bytes=self._copy_bytes,
             unshared_copies=self.loads.unshared_copies,
             concurrent_loads=self.loads.concurrent_loads,

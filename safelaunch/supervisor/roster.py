@@ -8,7 +8,7 @@ from pathlib import Path
 
 from safelaunch.host import processes
 from safelaunch.policy.diagnose import Failure
-from safelaunch.policy.remedies import Adjustments
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.protocol import Message, Progress
 from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, RankInfo, Welcome
 from safelaunch.supervisor.lifelines import Lifelines

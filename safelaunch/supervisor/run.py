@@ -10,6 +10,7 @@ from safelaunch.policy.continuation import DELIBERATE_ENDINGS
 from safelaunch.policy.diagnose import Cause, cause_of_stop
 from safelaunch.policy.outcome import Outcome, advice, explain
 from safelaunch.policy.records import LOOP_CALL, Saved
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.restart import obstacle_to_restart
 from safelaunch.policy.retry import RETRIED_CAUSES, Decision, Situation, decide
 from safelaunch.policy.script import with_resume_flag
@@ -37,7 +38,7 @@ class Supervisor:
         self._environ = environ
         self._retries_without_progress = 0
 
-    def supervise(self, planned: remedies.Adjustments) -> int:
+    def supervise(self, planned: Adjustments) -> int:
         """Run attempts until one ends the launch. Returns the exit status."""
         adjustments = remedies.merged(planned, self._history.adjustments)
         changes = remedies.describe(adjustments)
@@ -92,6 +93,7 @@ class Supervisor:
         seed = history.opened.seed if history.opened else 0
         runtime_folder = self._machinery.runtime.folder
         environ = job_environment(self._environ, runtime_folder, number, seed, checkpoint)
+        self._machinery.containment.begin_attempt(adjustments)
         return Attempt(run, self._machinery, adjustments, handed).run(argv, environ)
 
     @staticmethod
@@ -177,6 +179,7 @@ class Supervisor:
                 lines.append(f"not retrying: {decision.reason}")
             if cause == Cause.OUT_OF_MEMORY:
                 lines.append(advice(outcome))
+                lines += self._machinery.containment.swap_advice(outcome)
             if cause != Cause.DIFFERENT_JOB and (latest := self._own(run.vault.latest_good())):
                 how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
                 lines.append(f"{how} continues from {shown(latest[1])}")

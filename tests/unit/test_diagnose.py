@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from safelaunch.policy import remedies
 from safelaunch.policy.diagnose import Cause, Evidence, Failure, diagnose
-from safelaunch.policy.remedies import Usage
+from safelaunch.policy.remedy import Usage
 from safelaunch.policy.retry import Situation, decide
 from safelaunch.protocol import Phase
 

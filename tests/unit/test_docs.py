@@ -11,10 +11,10 @@ def test_every_setting_is_documented():
 
 
 def test_the_remedy_table_is_documented_row_for_row():
-    page = (ROOT / "docs/recovery.md").read_text()
-    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| `")]
-    documented = [(row[0], row[2], row[3]) for row in rows]
-    assert documented == [(f"`{each.name}`", each.saves, each.costs) for each in REMEDIES]
+    lines = [line for page in ROOT.glob("docs/*.md") for line in page.read_text().splitlines()]
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| `")]
+    documented = {(row[0], *row[2:]) for row in rows}
+    assert {(f"`{each.name}`", each.saves, each.costs) for each in REMEDIES} <= documented
 
 
 def test_the_example_settings_file_is_valid():

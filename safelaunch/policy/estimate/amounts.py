@@ -5,7 +5,7 @@ import math
 from safelaunch.policy.estimate import shapes
 from safelaunch.policy.estimate.terms import ALWAYS, PROBABLY, Span, exactly
 from safelaunch.policy.job import BYTES_PER_PARAMETER, Job, Lora, Model
-from safelaunch.policy.remedies import Adjustments
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.sizes import MIB
 
 FLOAT32_BYTES = 4
