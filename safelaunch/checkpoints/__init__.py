@@ -1,1 +1,1 @@
-"""Find, verify, keep and set aside checkpoints, without torch and without unpickling."""
+"""Find, verify, keep and set aside checkpoints, without torch and without running a pickle."""

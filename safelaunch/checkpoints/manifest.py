@@ -11,8 +11,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from safelaunch.checkpoints import distributed
 from safelaunch.checkpoints.save_state import FILE_NAME
-from safelaunch.checkpoints.verify import layout_of, names_in
+from safelaunch.checkpoints.verify import has_checkpoint_name, layout_of, names_in
 
 Manifest = dict[str, tuple[int, int]]
 
@@ -20,8 +21,16 @@ _SAMPLE_BYTES = 4096
 _SAMPLES = 16
 # Scripts that save into their output folder go on writing to these.
 _LOG_LIKE = re.compile(r".*\.(log|out|err|jsonl|csv)|.*logs?\.txt|events\.out\..*|\..*\.swp")
-_SHARDED = re.compile(r"latest|pytorch_model_fsdp.*|(pytorch_model(_\d+)?|optimizer_\d+)/.*")
+_SHARDED = re.compile(
+    r"latest|pytorch_model_fsdp.*|optimizer_\d+_rank\d+\.bin|(pytorch_model(_\d+)?|optimizer_\d+)/.*"
+)
 _NOT_STATE_FOLDERS = ("runs", "logs", "wandb", "mlruns", "checkpoints", ".git", ".set-aside")
+
+
+def _is_another_checkpoint(folder: Path) -> bool:
+    """FSDP's shards, and those that a script adds, are part of the checkpoint around them."""
+    layout = layout_of(folder)
+    return layout is not None and (layout is not distributed or has_checkpoint_name(folder))
 
 
 def state_files(path: Path) -> list[str]:
@@ -35,7 +44,7 @@ def state_files(path: Path) -> list[str]:
         subfolders[:] = [
             name
             for name in subfolders
-            if name not in _NOT_STATE_FOLDERS and not layout_of(Path(folder, name))
+            if name not in _NOT_STATE_FOLDERS and not _is_another_checkpoint(Path(folder, name))
         ]
         relative = Path(folder).relative_to(path)
         found += [str(relative / name) for name in names if not _LOG_LIKE.fullmatch(name)]

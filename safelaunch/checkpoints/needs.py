@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
+
+from safelaunch.checkpoints.files import Piece
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -13,11 +16,32 @@ class IncompleteError(Exception):
     """Something is missing that has no single file name."""
 
 
+@dataclass(frozen=True)
+class Ranks:
+    count: int  # that saved
+    only: Collection[int] | None = None  # those whose resume we ask about; None means all
+
+    @property
+    def resuming(self) -> list[int]:
+        return [rank for rank in range(self.count) if self.only is None or rank in self.only]
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A file that only an index elsewhere can show to be whole."""
+
+    name: str
+    pieces: tuple[Piece, ...]
+
+
+Needed = list[str | Indexed]
+
+
 def numbers_in(names: Collection[str], pattern: str) -> list[int]:
     return [int(match[1]) for name in names if (match := re.fullmatch(pattern, name))]
 
 
-def weight_files(folder: Path, names: Collection[str]) -> list[str]:
+def weight_files(folder: Path, names: Collection[str]) -> Needed:
     for name in _WEIGHTS:
         if name in names:
             return [name]
@@ -35,39 +59,4 @@ def weight_files(folder: Path, names: Collection[str]) -> list[str]:
     ]
     if not adapters:
         raise IncompleteError("it has no weights")
-    return adapters + [str(Path(name).with_name("adapter_config.json")) for name in adapters]
-
-
-def _zero_files(folder: Path, ranks: int) -> list[str]:
-    try:
-        tag = (folder / "latest").read_text(errors="replace").strip()
-    except OSError as error:
-        raise IncompleteError("latest is missing") from error
-    if not tag or "\0" in tag or not (folder / tag).is_dir():
-        raise IncompleteError("latest names no folder of shards")
-    shards = sorted(path.name for path in (folder / tag).glob("*_states.pt"))
-    optimizer_shards = sum(name.endswith("optim_states.pt") for name in shards)
-    model_shards = len(shards) - optimizer_shards
-    is_stage_3 = any(re.match(r"zero_pp_rank_.*model_states", name) for name in shards)
-    if model_shards < (ranks if is_stage_3 else 1):
-        raise IncompleteError(f"{tag} has model states from {model_shards} of {ranks} ranks")
-    # Without ZeRO, the optimizer's state is inside the model states.
-    if (optimizer_shards or is_stage_3) and optimizer_shards < ranks:
-        raise IncompleteError(
-            f"{tag} has optimizer states from {optimizer_shards} of {ranks} ranks"
-        )
-    return [f"{tag}/{name}" for name in shards]
-
-
-def engine_files(folder: Path, names: Collection[str], ranks: int) -> list[str] | None:
-    """DeepSpeed's or FSDP's model and optimizer files; None if neither wrote this checkpoint."""
-    if "latest" in names or "pytorch_model" in names or numbers_in(names, r"global_step(\d+)"):
-        return _zero_files(folder, ranks)
-    if "pytorch_model_fsdp.bin" in names:
-        return ["pytorch_model_fsdp.bin", "optimizer.bin"]
-    if "pytorch_model_fsdp_0" in names:
-        shards = [".metadata", *(f"__{rank}_0.distcp" for rank in range(ranks))]
-        return [
-            f"{part}/{name}" for part in ("pytorch_model_fsdp_0", "optimizer_0") for name in shards
-        ]
-    return None
+    return [*adapters, *(str(Path(name).with_name("adapter_config.json")) for name in adapters)]

@@ -4,7 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from safelaunch.checkpoints.needs import engine_files, numbers_in, weight_files
+from safelaunch.checkpoints import zero
+from safelaunch.checkpoints.fsdp import fsdp_files
+from safelaunch.checkpoints.needs import Needed, Ranks, numbers_in, weight_files
 
 FILE_NAME = re.compile(
     r"(model|pytorch_model|optimizer|scheduler|sampler|dl_state_dict|scaler|random_states"
@@ -15,16 +17,29 @@ FILE_NAME = re.compile(
 def matches(folder: Path, names: Collection[str]) -> bool:
     if numbers_in(names, r"random_states_(\d+)\.pkl") or "scheduler.bin" in names:
         return True
-    return "optimizer.bin" in names and "training_args.bin" not in names
+    return "optimizer.bin" in names and not {"training_args.bin", "trainer_state.json"} & set(names)
 
 
 def count_ranks(folder: Path, names: Collection[str]) -> int:
-    return max(numbers_in(names, r"random_states_(\d+)\.pkl"), default=0) + 1
+    shards = (path.name for path in folder.glob("optimizer_0/*.distcp"))
+    numbers = numbers_in([*names, *shards], r"(?:random_states_|__)(\d+)(?:\.pkl|_0\.distcp)")
+    return max(max(numbers, default=0) + 1, zero.world_size(folder, "pytorch_model"))
 
 
-def needed_files(folder: Path, names: Collection[str], ranks: int) -> list[str]:
-    needed = engine_files(folder, names, ranks) or weight_files(folder, names)
-    if "scheduler.bin" in names and "latest" not in names and "optimizer_0" not in names:
-        needed.append("optimizer.bin")
-    needed += [f"random_states_{rank}.pkl" for rank in range(ranks)]
-    return needed + sorted(filter(FILE_NAME.fullmatch, names))
+def _model_and_optimizer(folder: Path, names: Collection[str], ranks: Ranks) -> Needed:
+    if "latest" in names or zero.tags_in(names):
+        # `load_state` goes by its own tags, one for each model. Rank 0 writes `latest` last.
+        tags = {"pytorch_model", *zero.tags_in(names)}
+        if 0 in ranks.resuming:
+            tags.add(zero.latest_tag(folder))
+        return [file for tag in sorted(tags) for file in zero.shards_of(folder, tag, ranks).files]
+    if needed := fsdp_files(folder, names, ranks):
+        return needed
+    return [*weight_files(folder, names), *(["optimizer.bin"] if "scheduler.bin" in names else [])]
+
+
+def needed_files(folder: Path, names: Collection[str], ranks: Ranks) -> Needed:
+    needed = _model_and_optimizer(folder, names, ranks)
+    needed += [f"random_states_{rank}.pkl" for rank in ranks.resuming]
+    common = (name for name in names if FILE_NAME.fullmatch(name) and "random_states" not in name)
+    return [*needed, *sorted(common)]

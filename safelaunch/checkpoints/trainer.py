@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from safelaunch.checkpoints import zero
 from safelaunch.checkpoints.files import pickled_integer
-from safelaunch.checkpoints.needs import IncompleteError, engine_files, numbers_in, weight_files
+from safelaunch.checkpoints.fsdp import fsdp_files
+from safelaunch.checkpoints.needs import IncompleteError, Needed, Ranks, numbers_in, weight_files
 
 _READ_IF_PRESENT = ("config.json", "training_args.bin", "scheduler.pt", "scaler.pt")
 
@@ -30,16 +32,24 @@ def count_ranks(folder: Path, names: Collection[str]) -> int:
     return max(from_arguments, 1, *from_files)
 
 
-def needed_files(folder: Path, names: Collection[str], ranks: int) -> list[str]:
+def _model_and_optimizer(folder: Path, names: Collection[str], ranks: Ranks) -> Needed:
+    if "latest" in names or zero.tags_in(names):
+        shards = zero.shards_of(folder, zero.latest_tag(folder), ranks)
+        return shards.files if shards.has_scheduler else [*shards.files, "scheduler.pt"]
+    if needed := fsdp_files(folder, names, ranks):
+        return [*needed, "scheduler.pt"]
+    if "optimizer.bin" in names:
+        return ["pytorch_model_fsdp.bin"]
+    needed = [*weight_files(folder, names), "optimizer.pt", "scheduler.pt"]
+    if "trainer_state.json" in names and not {"optimizer.pt", "scheduler.pt"} & set(names):
+        raise IncompleteError("it has no optimizer state, as with save_only_model")
+    return needed
+
+
+def needed_files(folder: Path, names: Collection[str], ranks: Ranks) -> Needed:
     if "checkpoint-is-incomplete.txt" in names:
         raise IncompleteError("transformers marked it incomplete")
-    needed = engine_files(folder, names, ranks)
-    if needed is None:
-        needed = [*weight_files(folder, names), "optimizer.pt", "scheduler.pt"]
-        if "trainer_state.json" in names and not {"optimizer.pt", "scheduler.pt"} & set(names):
-            raise IncompleteError("it has no optimizer state, as with save_only_model")
-    elif "latest" not in names:  # DeepSpeed may keep the scheduler in its own files
-        needed.append("scheduler.pt")
-    random_states = [f"rng_state_{rank}.pth" for rank in range(ranks)]
-    needed += random_states if ranks > 1 else ["rng_state.pth"]
+    needed = _model_and_optimizer(folder, names, ranks)
+    random_states = [f"rng_state_{rank}.pth" for rank in ranks.resuming]
+    needed += random_states if ranks.count > 1 else ["rng_state.pth"]
     return [*needed, "trainer_state.json", *(name for name in _READ_IF_PRESENT if name in names)]

@@ -10,7 +10,13 @@ from typing import NoReturn
 
 from safelaunch.checkpoints.manifest import first_change
 from safelaunch.checkpoints.save_state import FILE_NAME
-from safelaunch.checkpoints.verify import Verdict, judge_all, problem_of
+from safelaunch.checkpoints.verify import (
+    Verdict,
+    deep_read_bytes,
+    find_checkpoints,
+    judge_all,
+    problem_of,
+)
 from safelaunch.cli.console import printable
 from safelaunch.errors import UsageError
 from safelaunch.journal import JOURNAL_NAME, read_history
@@ -44,11 +50,23 @@ def _with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
     return replace(verdict, problem=problem_of(verdict.path, latest.ranks) or lost)
 
 
+def _judge(folder: Path, deep: bool) -> list[Verdict]:
+    if not deep:
+        return judge_all(folder, deep)
+    from tqdm import tqdm  # type: ignore[import-untyped]
+
+    total_bytes = sum(map(deep_read_bytes, find_checkpoints(folder)))
+    units = {"unit": "iB", "unit_scale": True, "unit_divisor": 1024}
+    # `disable=None` shows it on a terminal only.
+    with tqdm(desc="reading", total=total_bytes, leave=False, disable=None, **units) as bar:
+        return judge_all(folder, deep, bar.update)
+
+
 def show_checkpoints(argv: Sequence[str]) -> int:
     parser = _Parser("safelaunch checkpoints", description="Say which checkpoints are good.")
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--deep", action="store_true", help="also check torch files' checksums")
+    parser.add_argument("--deep", action="store_true", help="read every byte, and check checksums")
     parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="where the journals are")
     parser.add_argument("--settings", metavar="FILE", help="the settings file")
     arguments = parser.parse_args(argv)
@@ -62,7 +80,7 @@ def show_checkpoints(argv: Sequence[str]) -> int:
     state_folder = resolve_settings(flags, os.environ).state_dir
     histories = [read_history(folder / JOURNAL_NAME) for folder in run_folders(state_folder)]
     verdicts = [
-        _with_journals(each, histories) for each in judge_all(arguments.folder, arguments.deep)
+        _with_journals(each, histories) for each in _judge(arguments.folder, arguments.deep)
     ]
     if arguments.json:
         rows = [
