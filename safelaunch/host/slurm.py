@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from safelaunch.policy.budget import Budget
+from safelaunch.policy.placement import Step
 from safelaunch.policy.slurm import SlurmJob
 from safelaunch.sizes import MIB, parse_size
 
@@ -45,6 +46,21 @@ def slurm_allocation(environ: Mapping[str, str]) -> Budget | None:
         with suppress(SlurmError):
             size_bytes = controller.allocated_bytes()
     return Budget(size_bytes, allocation_source(environ)) if size_bytes else None
+
+
+def own_step(environ: Mapping[str, str]) -> Step | None:
+    """None unless `srun` has started this command several times."""
+    tasks, nodes = (number_in(environ, f"SLURM_STEP_NUM_{name}") for name in ("TASKS", "NODES"))
+    if tasks < 2 or not nodes or "SLURM_PTY_PORT" in environ:  # a shell, typed into on one node
+        return None
+    return Step(
+        job_id=number_in(environ, "SLURM_JOB_ID"),
+        number=number_in(environ, "SLURM_STEP_ID"),
+        tasks=tasks,
+        nodes=nodes,
+        node=number_in(environ, "SLURM_NODEID"),
+        first_node=first_host(environ.get("SLURM_STEP_NODELIST", "")),
+    )
 
 
 def first_host(node_list: str) -> str:
@@ -97,6 +113,9 @@ class Controller:
             environ.get("SLURM_JOB_ID", "").isdecimal() and "SLURM_JOB_NODELIST" in environ
         )
         return cls(environ) if is_in_a_job else None
+
+    def has(self, name: str) -> bool:
+        return shutil.which(name, path=self._environ.get("PATH", "")) is not None
 
     def _start(self, name: str, *arguments: str) -> subprocess.Popen[str]:
         if (program := shutil.which(name, path=self._environ.get("PATH", ""))) is None:
@@ -178,6 +197,9 @@ class Controller:
     def requeue(self) -> None:
         """Slurm then sends SIGTERM to the whole job, which the caller must be ready for."""
         self._run("scontrol", "requeue", self.job_id)
+
+    def hold(self) -> None:
+        self._run("scontrol", "uhold", self.job_id)
 
     def set_memory(self, node_bytes: int) -> None:
         """Works only on a job that is back in the queue."""
