@@ -9,6 +9,7 @@ from pathlib import Path
 from safelaunch.host.budget import machine_budget
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import load_flag_table
+from safelaunch.job.installed import free_bytes
 from safelaunch.job.read import read_job
 from safelaunch.job.script_hints import check_script_exists, read_hints
 from safelaunch.job.split import split_command
@@ -36,8 +37,19 @@ class Request:
         machine = machine_budget(os.environ)
         if self.settings.assume_memory:
             machine = Budget(self.settings.assume_memory, "set by --assume-memory")
+        machine = replace(machine, swap_bytes=self._swap_bytes(machine))
         cap = user_cap(self.settings.memory_limit, machine)
         return cap or machine, cap
+
+    def _swap_bytes(self, machine: Budget) -> int:
+        """The most that the job could be given."""
+        swap, swap_file = self.settings.swap, self.settings.swap_file
+        if swap == "off":
+            return 0
+        most_bytes = machine.swap_bytes
+        if swap_file:
+            most_bytes += free_bytes(swap_file.absolute().parent) or 0
+        return min(most_bytes, swap) if isinstance(swap, int) else most_bytes
 
     def read(self) -> tuple[Job, ScriptHints]:
         job = read_job(

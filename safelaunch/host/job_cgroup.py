@@ -4,64 +4,74 @@ import errno
 import os
 import signal
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
+from safelaunch.host import cgroup_v1, cgroup_v2
 from safelaunch.host.cgroups import Cgroup, own_cgroup, read_text
 from safelaunch.host.held import make_held
 
-# Drop page cache before swapping the job out: every step touches the weights and optimizer state.
-SWAPPINESS = 10
 _REMOVAL_TIMEOUT_S = 30
 
 
-def _v1_controller(group: Cgroup) -> Any:
-    from cgroupspy.controllers import MemoryController
-    from cgroupspy.nodes import Node
-
-    return MemoryController(Node(os.fsencode(group.path)))
+def home_cgroup() -> Cgroup | None:
+    """Where a job's group goes."""
+    own = own_cgroup()
+    return own and cgroup_v2.home_of(own)
 
 
 class JobCgroup:
-    def __init__(self, group: Cgroup, hold: int) -> None:
-        self.group = group
-        self.limit_bytes = 0
-        self._hold = hold
+    def __init__(self, home: Cgroup, name: str) -> None:
+        self.group = home.child(name)
+        self._home = home
+        self._backend = cgroup_v1 if home.version == 1 else cgroup_v2
+        self._hold = make_held(self.group.path, 0o755)
 
     @classmethod
     def create(cls, name: str, limit_bytes: int) -> "JobCgroup":
         """Raises OSError, with the reason, where this user may not."""
-        own = own_cgroup()
-        if own is None:
+        home = home_cgroup()
+        if home is None:
             raise OSError(errno.ENOENT, "no memory controller is mounted")
-        if own.version == 2 and "memory" not in read_text(own.path / "cgroup.subtree_control"):
-            raise OSError(errno.EPERM, "the memory controller is not delegated")
-        group = own.child(name)
-        job_cgroup = cls(group, make_held(group.path, 0o755))
+        if home.version == 1:
+            cgroup_v1.check_parent(home)
+        with cgroup_v2.room_for_a_child(home) if home.version == 2 else nullcontext():
+            job_cgroup = cls(home, name)
         try:
-            job_cgroup.set_limit(limit_bytes)
-            if group.version == 1:
-                _v1_controller(group).swappiness = SWAPPINESS
+            job_cgroup.set_limits(limit_bytes, swap_bytes=None)
         except OSError:
             job_cgroup.remove()
             raise
         return job_cgroup
 
-    def set_limit(self, limit_bytes: int) -> None:
-        if self.group.version == 1:
-            _v1_controller(self.group).limit_in_bytes = limit_bytes
-        else:
-            (self.group.path / "memory.max").write_text(str(limit_bytes))
-        self.limit_bytes = limit_bytes
+    @property
+    def can_limit_swap(self) -> bool:
+        return bool(self._backend.accounts_for_swap(self.group))
+
+    def set_limits(self, limit_bytes: int, swap_bytes: int | None) -> None:
+        """None leaves swap to the limits above us."""
+        self._backend.set_limits(self.group, limit_bytes, swap_bytes)
+
+    def kill_as_a_group(self) -> None:
+        """Where the kernel can: v2, from Linux 4.19."""
+        if self.group.read("memory.oom.group") == "0":
+            (self.group.path / "memory.oom.group").write_text("1")
 
     def join(self) -> None:
         """Move the calling process in."""
         (self.group.path / "cgroup.procs").write_text(str(os.getpid()))
 
+    def clear(self) -> None:
+        """A killed job may have left groups of its own, which on v2 would keep the next one out."""
+        if self.group.version == 2 and cgroup_v2.limits_children(self.group):
+            for child in filter(Path.is_dir, self.group.path.iterdir()):
+                remove_cgroup(child)
+            cgroup_v2.stop_limiting_children(self.group)
+
     def remove(self) -> None:
         remove_cgroup(self.group.path)
         os.close(self._hold)
+        cgroup_v2.merge_if_idle(self._home)
 
 
 def remove_cgroup(path: Path) -> None:

@@ -7,6 +7,9 @@ from safelaunch.sizes import MIB, parse_size
 
 # Left for us when the limit is ours to choose, so that the job's cgroup fills before its parent.
 SUPERVISOR_MARGIN_BYTES = 16 * MIB
+# Where the job could fill the machine, also enough for sshd, a login shell and their libraries.
+HOST_MARGIN_BYTES = 96 * MIB
+HOST_SOURCE = "the host's free RAM"
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,31 @@ class Budget:
 def user_cap(memory_limit: str | None, machine: Budget) -> Budget | None:
     """`--memory-limit`, where it is below what the machine allows."""
     cap_bytes = parse_size(memory_limit, machine.bytes) if memory_limit else machine.bytes
-    return Budget(cap_bytes, "set by --memory-limit") if cap_bytes < machine.bytes else None
+    if cap_bytes >= machine.bytes:
+        return None
+    return Budget(cap_bytes, "set by --memory-limit", machine.swap_bytes)
 
 
 def cgroup_limit(headrooms: Sequence[Budget], cap: Budget | None, used_bytes: int) -> Budget | None:
     """The limit for the job's cgroup, given what is free under each limit of the kernel's."""
-    limits = [
-        Budget(
-            max(SUPERVISOR_MARGIN_BYTES, free.bytes + used_bytes - SUPERVISOR_MARGIN_BYTES),
-            free.source,
-        )
-        for free in headrooms
-    ]
-    return min(filter(None, (cap, *limits)), key=lambda limit: limit.bytes, default=None)
+
+    def beneath(free: Budget) -> Budget:
+        margin_bytes = HOST_MARGIN_BYTES if free.source == HOST_SOURCE else SUPERVISOR_MARGIN_BYTES
+        limit_bytes = free.bytes + used_bytes - margin_bytes
+        return Budget(max(SUPERVISOR_MARGIN_BYTES, limit_bytes), free.source)
+
+    limits = filter(None, (cap, *map(beneath, headrooms)))
+    return min(limits, key=lambda limit: limit.bytes, default=None)
+
+
+def next_limit(now: Budget, fitting: Budget, used_bytes: int, *, parent_kills_all: bool) -> Budget:
+    """The limit rises when RAM frees up, so that it never kills a job that would have fitted.
+
+    It falls only where a full parent would kill the supervisor too, and never below what the job
+    holds.
+    """
+    if fitting.bytes > now.bytes:
+        return fitting
+    if parent_kills_all and used_bytes < now.bytes:
+        return Budget(max(fitting.bytes, used_bytes), fitting.source)
+    return now

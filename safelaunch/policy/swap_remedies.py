@@ -1,5 +1,30 @@
 """The remedy table's rows for swap."""
 
-from safelaunch.policy.remedy import Remedy
+from safelaunch.policy.remedy import Remedy, Usage
+from safelaunch.policy.swap import SPIKE_PHASES, swap_for
+from safelaunch.sizes import MIB, format_size
 
-SWAP_REMEDIES: tuple[Remedy, ...] = ()
+SWAP = "swap"
+
+_WORTH_AN_ATTEMPT_BYTES = 32 * MIB
+
+
+def _more_swap(usage: Usage) -> int | None:
+    swap = usage.swap
+    # A kill shows only the least that was missing. Doubling gets there in few attempts.
+    more_bytes = max(swap_for(usage.shortfall_bytes), swap.limit_bytes, swap.allowed_bytes)
+    next_bytes = min(swap.allowed_bytes + more_bytes, swap.reachable_bytes)
+    return next_bytes if next_bytes >= swap.allowed_bytes + _WORTH_AN_ATTEMPT_BYTES else None
+
+
+SWAP_REMEDIES = (
+    Remedy(
+        name=SWAP,
+        phases=SPIKE_PHASES,
+        saves="the part of a spike that is over the limit",
+        costs="a slower spike, and writes to the swap disk",
+        next_value=_more_swap,
+        describe=lambda size_bytes: f"letting the job use {format_size(size_bytes)} of swap",
+        higher_goes_further=True,
+    ),
+)

@@ -5,4 +5,6 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class SwapUsage:
-    pass
+    allowed_bytes: int = 0  # what the attempt was let have
+    reachable_bytes: int = 0  # the most that we could let the next one have
+    limit_bytes: int = 0  # on its RAM

@@ -1,18 +1,24 @@
-"""The job's memory: limited by a cgroup where we may make one."""
+"""The job's RAM and swap: limited by a cgroup where we may make one."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safelaunch.host import processes
 from safelaunch.host.budget import kernel_headrooms
-from safelaunch.host.cgroups import Cgroup, own_cgroup
-from safelaunch.host.job_cgroup import JobCgroup
-from safelaunch.policy.budget import Budget, cgroup_limit
+from safelaunch.host.cgroups import Cgroup, read_counters
+from safelaunch.host.job_cgroup import home_cgroup
+from safelaunch.host.swap import swaps_at_its_limit
+from safelaunch.policy.budget import HOST_SOURCE, Budget, cgroup_limit, next_limit
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.swap import Spike
+from safelaunch.policy.swap_remedies import SWAP
 from safelaunch.policy.swap_usage import SwapUsage
 from safelaunch.settings import Settings
+from safelaunch.supervisor import leftovers
+from safelaunch.supervisor.containment_choice import choose
+from safelaunch.supervisor.swap import JobSwap
 
 
 @dataclass(frozen=True)
@@ -30,20 +36,41 @@ class Containment:
         settings: Settings,
         environ: Mapping[str, str],
         say: Callable[[str], None],
+        foreseen: Spike | None = None,
     ) -> None:
-        self.budget = budget
+        """Raises UsageError if the swap file that the user asks for cannot be made."""
+        self.budget = self.limit = budget
         self.cap = cap
-        self._environ = environ
-        self._own_cgroup = own_cgroup()
-        self.limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
-        self._cgroup: JobCgroup | None = None
+        self._environ, self._say = environ, say
+        self._may_swap = settings.swap != "off"
+        first_limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
+        self.choice = choose(name, first_limit.bytes, environ)
+        self._cgroup = self.choice.cgroup
+        home = home_cgroup()
+        self._above = list(home.lineage()) if home else []
+        self._parent_kills_all = any(group.kills_as_a_group() for group in self._above)
         try:
-            self._cgroup = JobCgroup.create(name, self.limit.bytes)
-            self.summary = "a cgroup holds the job to it"
-        except OSError as error:
-            self.limit = budget
-            action = "enforces it by watching" if cap else "only watches"
-            self.summary = f"with no cgroup ({error.strerror}), safelaunch {action}"
+            self._swap = JobSwap(name, settings, cap, budget, self._cgroup, foreseen, say)
+        except BaseException:
+            if self._cgroup:
+                self._cgroup.remove()
+            raise
+        if self._cgroup:
+            self.limit = first_limit
+            leftovers.note(name, leftovers.CGROUP_NOTE, self._cgroup.group.path)
+            self._set_limits(first_limit)
+            # Under `none` the command may be a shell script that deals with a kill by itself.
+            if settings.launcher != "none":
+                with suppress(OSError):
+                    self._cgroup.kill_as_a_group()
+
+    @property
+    def summary(self) -> str:
+        if self._cgroup:
+            where = " in a systemd scope" if self.choice.kind == "scope" else ""
+            return f"a cgroup{where} holds the job to it{self._swap.summary}"
+        action = "enforces it by watching" if self.cap else "only watches"
+        return f"with no cgroup ({self.choice.obstacle}), safelaunch {action}{self._swap.summary}"
 
     def join(self) -> None:
         """Called in the launcher's process, before it starts."""
@@ -58,30 +85,55 @@ class Containment:
 
     def begin_attempt(self, adjustments: Adjustments) -> None:
         """Called while no process of the job runs."""
+        self._swap.grant(adjustments.get(SWAP, 0))
+        if self._cgroup:
+            with suppress(OSError):
+                self._cgroup.clear()
+            self._set_limits(self._next_limit(self._cgroup.group.used_bytes()))
 
     def review(self, used_bytes: int) -> None:
-        """A limit that we chose must not kill a job that would have fitted."""
-        limit = cgroup_limit(kernel_headrooms(self._environ), self.cap, used_bytes)
-        if self._cgroup and limit and limit.bytes > self.limit.bytes:
-            with suppress(OSError):
-                self._cgroup.set_limit(limit.bytes)
+        self._swap.review()
+        if self._cgroup and (limit := self._next_limit(used_bytes)) != self.limit:
+            self._set_limits(limit)
+
+    def _next_limit(self, used_bytes: int) -> Budget:
+        headrooms = kernel_headrooms(self._environ)
+        if self._may_swap and self.group and not swaps_at_its_limit(self.group):
+            # A full host would swap the job out, where a full cgroup would kill it.
+            headrooms = [
+                replace(free, bytes=free.bytes + free.swap_bytes * (free.source == HOST_SOURCE))
+                for free in headrooms
+            ]
+        fitting = cgroup_limit(headrooms, self.cap, used_bytes) or self.limit
+        return next_limit(self.limit, fitting, used_bytes, parent_kills_all=self._parent_kills_all)
+
+    def _set_limits(self, limit: Budget) -> None:
+        if self._cgroup:
+            try:
+                self._cgroup.set_limits(limit.bytes, self._swap.allowance_bytes)
                 self.limit = limit
+            except OSError as error:
+                self._say(f"going on without a change to the cgroup's limits: {error.strerror}")
 
     def swap_room_bytes(self) -> int:
         """How much more of the job the kernel would swap out before it kills."""
-        return 0
+        return self._swap.room_bytes()
 
     def swap_usage(self) -> SwapUsage:
-        return SwapUsage()
+        return self._swap.usage(self.limit)
 
     def swap_advice(self, outcome: Outcome) -> list[str]:
         """For a job that ran out of memory, once we have nothing left to try."""
-        return []
+        return self._swap.advice(outcome)
 
     def oom_counter(self) -> OomCounter:
-        if self._cgroup and (kills := self._cgroup.group.oom_kills()) is not None:
-            return OomCounter(kills, counts_only_this_job=True)
-        kills = self._own_cgroup.oom_kills() if self._own_cgroup else None
+        if group := self.group:
+            # The count of processes would make one group kill look like many.
+            group_kills = read_counters(group.path / "memory.events").get("oom_group_kill")
+            if (kills := group.oom_kills()) is not None:
+                return OomCounter(group_kills or kills, counts_only_this_job=True)
+        counts = (group.oom_kills() for group in self._above)
+        kills = next((count for count in counts if count is not None), None)
         if kills is None:
             kills = processes.host_oom_kills()
         return OomCounter(kills or 0, counts_only_this_job=False)
@@ -89,3 +141,4 @@ class Containment:
     def close(self) -> None:
         if self._cgroup:
             self._cgroup.remove()
+        self._swap.close()

@@ -13,14 +13,16 @@ from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.checkpoints.shelf import remove
-from safelaunch.host.cgroups import own_cgroup
+from safelaunch.host.cgroup_v2 import merge_if_idle
 from safelaunch.host.held import abandoned, make_held
-from safelaunch.host.job_cgroup import remove_cgroup
+from safelaunch.host.job_cgroup import home_cgroup, remove_cgroup
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE
 from safelaunch.supervisor.loading import scratch_parents
 
 _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
 _SCRATCH_LIST = "scratch"
+CGROUP_NOTE = "cgroup"
+SWAP_FILE_NOTE = "swap-file"
 _MOST_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in 108
 
 
@@ -45,13 +47,37 @@ def _remove_runtime_folder(folder: Path) -> None:
     remove(folder)
 
 
+def note(name: str, kind: str, path: Path) -> None:
+    """Tell the janitor of this launch about something that lies where it would not look."""
+    with suppress(OSError):
+        (_temp_folder() / name / kind).write_bytes(bytes(path))
+
+
+def _noted(folder: Path, kind: str) -> Path | None:
+    try:
+        return Path(os.fsdecode((folder / kind).read_bytes()))
+    except OSError:
+        return None
+
+
+def _remove_noted(folder: Path) -> None:
+    if (group := _noted(folder, CGROUP_NOTE)) and group.name == folder.name:
+        remove_cgroup(group)
+    if path := _noted(folder, SWAP_FILE_NOTE):
+        from safelaunch.host.swap_file import remove_if_abandoned
+
+        remove_if_abandoned(path)
+
+
 def sweep() -> None:
     """Clear what this user's dead supervisors left."""
-    if own := own_cgroup():
-        for group in abandoned(own.path, _NAME_PATTERN):
+    if home := home_cgroup():
+        for group in abandoned(home.path, _NAME_PATTERN):
             remove_cgroup(group)
+        merge_if_idle(home)
     for folder in abandoned(_temp_folder(), _NAME_PATTERN):
         _kill_processes_of(folder)
+        _remove_noted(folder)
         _remove_runtime_folder(folder)
 
 
