@@ -15,6 +15,7 @@ _USAGE = """\
 usage: safelaunch [launch] [FLAGS] SCRIPT [SCRIPT ARGS]       run, in place of `accelerate launch`
        safelaunch plan [--json] [FLAGS] SCRIPT [SCRIPT ARGS]  say whether the job fits in host RAM
        safelaunch checkpoints [--json] [--deep] DIR           say which checkpoints are good
+       safelaunch doctor [--json] [--quick]                   say what this machine allows
 
 FLAGS are the launcher's own (see `accelerate launch --help`), mixed with these. Each of these can
 also be a SAFELAUNCH_* variable, or a line in the settings file.
@@ -54,7 +55,12 @@ def _launch(argv: Sequence[str]) -> int:
     from safelaunch.cli.launch import launch
     from safelaunch.cli.request import read_request
 
-    return launch(read_request(argv))
+    request = read_request(argv)
+    if request.settings.swap_file:
+        from safelaunch.supervisor.swap_file import check_swap_file
+
+        check_swap_file(request.settings)  # before the launch is in any journal
+    return launch(request)
 
 
 def _run(argv: Sequence[str]) -> int:
@@ -63,6 +69,10 @@ def _run(argv: Sequence[str]) -> int:
             from safelaunch.cli.checkpoints import show_checkpoints
 
             return show_checkpoints(rest)
+        case ["doctor", *rest]:
+            from safelaunch.cli.doctor import show_doctor
+
+            return show_doctor(rest)
         case ["--version"]:
             from importlib.metadata import version
 

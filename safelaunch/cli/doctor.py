@@ -1,0 +1,74 @@
+"""`safelaunch doctor`: what this machine allows, and how to get more."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import NoReturn
+
+from safelaunch.cli.console import printable
+from safelaunch.errors import UsageError
+from safelaunch.policy.doctor import Finding, examine
+from safelaunch.policy.doctor_facts import Machine
+from safelaunch.settings import resolve_settings
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; `safelaunch doctor --help` shows the usage")
+
+
+def _document(machine: Machine, findings: Sequence[Finding]) -> dict[str, object]:
+    supply, shm = machine.swap.supply, machine.shm_bytes
+    return {
+        "schema": 1,
+        "budget": {"bytes": machine.budget.bytes, "source": machine.budget.source},
+        "containment": {
+            "kind": machine.containment,
+            "cgroup_version": machine.cgroup and machine.cgroup.version,
+            "obstacle": machine.obstacle or None,
+        },
+        "swap": {
+            "total_bytes": supply.total_bytes,
+            "free_bytes": supply.free_bytes,
+            "usable_bytes": supply.room_bytes,
+        },
+        "shm": shm and {"total_bytes": shm[0], "free_bytes": shm[1]},
+        "slurm": machine.slurm and asdict(machine.slurm),
+        "hooks": list(map(asdict, machine.hooks)),
+        "findings": list(map(asdict, findings)),
+    }
+
+
+def _lines(findings: Sequence[Finding]) -> Iterator[str]:
+    for finding in findings:
+        yield f"{'ok' if finding.ok else '!!'}  {finding.topic:<13}{finding.text}"
+        yield from (f"{'':<19}{fix}" for fix in finding.fixes)
+
+
+def show_doctor(argv: Sequence[str]) -> int:
+    parser = _Parser("safelaunch doctor", description="Say what this machine allows a job.")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out the hooks, and their imports"
+    )
+    parser.add_argument("--settings", metavar="FILE", help="the settings file")
+    arguments = parser.parse_args(argv)
+    if sys.platform != "linux":
+        raise UsageError("off Linux there is nothing to examine: jobs pass straight through")
+    from safelaunch.supervisor.survey import survey
+
+    flags = {"settings": arguments.settings} if arguments.settings else {}
+    settings = resolve_settings(flags, os.environ)
+    try:
+        machine = survey(settings, os.environ, with_hooks=not arguments.quick)
+    except OSError as error:
+        raise UsageError(f"cannot use {error.filename}: {error.strerror}") from error
+    findings = examine(machine)
+    if arguments.json:
+        print(json.dumps(_document(machine, findings), indent=2))
+    else:
+        print("\n".join(map(printable, _lines(findings))))
+    return 0
