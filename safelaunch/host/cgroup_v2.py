@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safelaunch.host.cgroups import Cgroup
+from safelaunch.host.held import is_held
 
 LEAF_NAME = "safelaunch-leaf"
 _SUBTREE = "cgroup.subtree_control"
@@ -87,7 +88,7 @@ def _empty_into(source: Cgroup, target: Path) -> None:
 def _merge_if_idle(home: Cgroup) -> None:
     leaf = home.child(LEAF_NAME)
     with suppress(OSError):
-        if [path.name for path in home.path.glob("safelaunch-*")] == [LEAF_NAME]:
+        if leaf.path.exists() and not any(map(is_held, home.path.iterdir())):
             stop_limiting_children(home)
             _empty_into(leaf, home.path)
             leaf.path.rmdir()

@@ -20,6 +20,20 @@ def make_held(path: Path, mode: int) -> int:
             os.close(descriptor)
 
 
+def is_held(path: Path) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
 def abandoned(parent: Path, pattern: str) -> Iterator[Path]:
     """This user's folders whose holder has died. Each is held while the caller clears it."""
     for path in parent.glob(pattern):
