@@ -2,6 +2,8 @@
 
 EXIT_USAGE = 2
 EXIT_REFUSED = 78  # EX_CONFIG in sysexits.h
+EXIT_UNFINISHED = 75  # EX_TEMPFAIL: the same command continues
+EXIT_STALLED = 124  # as `timeout` has it
 EXIT_OUT_OF_MEMORY = 137
 
 

@@ -1,8 +1,10 @@
 """One node's append-only record of a run: a JSON object a line, each with its checksum.
 
 A line that was cut short or damaged is skipped, so the file survives SIGKILL at any byte.
+A long one is replaced, in one rename, by a shorter one that adds up to the same.
 """
 
+import fcntl
 import functools
 import json
 import math
@@ -16,12 +18,15 @@ from pathlib import Path
 
 import msgspec
 
-from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.compaction import compacted
 from safelaunch.policy.history import History
 from safelaunch.policy.records import AttemptEnded, Record
+from safelaunch.sizes import MIB
 
 JOURNAL_NAME = "journal.jsonl"
 _BEAT_EVERY_S = 10
+_COMPACT_AFTER_BYTES = MIB // 2  # of growth, or else after doubling
 _ANY_RECORD = functools.reduce(operator.or_, Record.__subclasses__())
 
 
@@ -58,10 +63,14 @@ class Journal:
 
     def __init__(self, path: Path, descriptor: int, say: Callable[[str], None]) -> None:
         self.folder = path.parent
+        self._path = path
+        self._replaced: int | None = None
+        self._compact_at_bytes = _COMPACT_AFTER_BYTES
         self._descriptor = descriptor
         self._say = say
         self._last_written_s = path.stat().st_mtime
         self._beat_at_s = 0.0
+        self._has_lost_records = False
         data = path.read_bytes()
         past, self.damaged_lines = parse(data)
         self.history = History(past)
@@ -80,6 +89,7 @@ class Journal:
             if durable:
                 os.fdatasync(self._descriptor)
         except OSError as error:
+            self._has_lost_records = True
             self._say(
                 f"cannot write the journal in {self.folder} ({error.strerror}): retries still "
                 "work, but a later launch may resume from an older checkpoint"
@@ -91,6 +101,50 @@ class Journal:
             self._beat_at_s = time.monotonic() + _BEAT_EVERY_S
             with suppress(OSError):
                 os.utime(self._descriptor)
+                self.compact_if_long()
+
+    def compact_if_long(self) -> None:
+        if (size_bytes := os.fstat(self._descriptor).st_size) < self._compact_at_bytes:
+            return
+        self._compact_at_bytes = 2 * size_bytes  # should this fail
+        data = self._path.read_bytes()
+        past, damaged_lines = parse(data)
+        has_unknown_kinds = len(past) + damaged_lines < len(list(filter(None, data.splitlines())))
+        if has_unknown_kinds or self._has_lost_records:
+            return
+        paths = {save.path for save in self.history.saves.values()}
+        kept = compacted(past, set(filter(os.path.exists, paths)))
+        data = b"".join(map(_encode, kept))
+        self._replace_file(data)
+        vars(self.history).update(vars(History(kept)))  # others hold this very object
+        self._compact_at_bytes = len(data) + max(len(data), _COMPACT_AFTER_BYTES)
+
+    def _replace_file(self, data: bytes) -> None:
+        draft = self._path.with_suffix(".draft")
+        descriptor = os.open(draft, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o666)
+        try:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            while data:
+                data = data[os.write(descriptor, data) :]
+            os.fsync(descriptor)
+            os.replace(draft, self._path)
+        except OSError:
+            os.close(descriptor)
+            draft.unlink(missing_ok=True)
+            raise
+        # The old file stays locked, for a launch that has just opened it to see if we are live.
+        if self._replaced is not None:
+            os.close(self._replaced)
+        self._replaced, self._descriptor, self._ends_mid_line = self._descriptor, descriptor, False
+        with suppress(
+            OSError
+        ):  # or a power loss could bring back the old file, without what follows
+            folder = os.open(self.folder, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
 
     def end_lost_attempt(self) -> None:
         """Call this first, on a journal whose supervisor may have been killed."""
@@ -105,4 +159,6 @@ class Journal:
             self.append(ending)
 
     def close(self) -> None:
+        if self._replaced is not None:
+            os.close(self._replaced)
         os.close(self._descriptor)

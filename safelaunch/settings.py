@@ -1,6 +1,7 @@
 """Our own settings. Precedence: flag, SAFELAUNCH_* variable, settings file, default."""
 
 import difflib
+import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.errors import UsageError
+from safelaunch.policy.own_remedies import OwnRemedy
+from safelaunch.policy.remedies import SHARE_WEIGHTS, Table
+from safelaunch.remedy_settings import parse_own_remedies, parse_remedy_names
 from safelaunch.sizes import GIB, parse_count, parse_size
 
 LAUNCHERS = ("accelerate", "torchrun", "deepspeed", "none")
@@ -104,6 +108,23 @@ class Settings:
     retries: int | None = _setting(
         None, _count, "N", f"retries in a row without a newer checkpoint ({DEFAULT_RETRIES})"
     )
+    watchdog: bool = _setting(True, _switch, "ON|OFF", "save and restart before RAM runs out (on)")
+    grace_period: float = _setting(300, _seconds, "SECONDS", "to reach a save after SIGTERM (300)")
+    stall_timeout: float | None = _setting(
+        None, _seconds, "SECONDS", "restart a job that hangs so long"
+    )
+    memory_wait: float = _setting(
+        600, _seconds, "SECONDS", "wait for RAM that another program took (600)"
+    )
+    allow_remedies: frozenset[str] = _setting(
+        frozenset(), parse_remedy_names, "NAMES", "allow remedies that can alter results"
+    )
+    disable_remedies: frozenset[str] = _setting(
+        frozenset(), parse_remedy_names, "NAMES", "never use these remedies"
+    )
+    own_remedies: tuple[OwnRemedy, ...] = _setting(
+        (), parse_own_remedies, "JSON", "your own arguments or variables for a retry"
+    )
     requeue: bool = _setting(True, _switch, "ON|OFF", "requeue at Slurm's time limit (on)")
     requeue_memory: int | None = _setting(
         None, parse_size, "SIZE", "requeue with up to this much RAM a node, as the last remedy"
@@ -127,6 +148,10 @@ class Settings:
     )
     settings: Path | None = _setting(None, _path, "FILE", f"settings ({DEFAULT_SETTINGS_FILE})")
     state_dir: Path = _setting(Path(".safelaunch"), _path, "DIR", "journals (.safelaunch)")
+
+    @property
+    def remedy_table(self) -> Table:
+        return Table(self.allow_remedies, self.disable_remedies, self.own_remedies)
 
 
 FIELDS = {setting.name: setting.metadata for setting in fields(Settings)}
@@ -159,6 +184,8 @@ def _from_file(path: Path) -> dict[str, object]:
         name = str(key).strip().lower().replace("-", "_")
         if name not in FIELDS:
             raise UsageError(f"{path}: unknown setting {key!r}{did_you_mean(name, FIELDS)}")
+        if isinstance(value, dict | list) and name.endswith("_remedies"):
+            value = json.dumps(value, default=str, skipkeys=True)
         if isinstance(value, dict | list):
             raise UsageError(f"{path}: {key}: expected one value")
         if value is not None:
@@ -187,4 +214,6 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Se
         if layer.get("resume") or layer.get("fresh"):
             values |= {"resume": False, "fresh": False}
         values |= layer
+    if SHARE_WEIGHTS in values.get("disable_remedies", ()):
+        values["share_weights"] = "off"
     return Settings(**values)

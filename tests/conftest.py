@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -13,6 +15,13 @@ settings.load_profile("seeded")
 def cgroups():
     if not harness.can_make_cgroups():
         pytest.skip("needs the right to make a memory cgroup: run as root on cgroup v1")
+
+
+@pytest.fixture
+def open_folder():
+    """One that another user can reach, which pytest's own are not."""
+    with tempfile.TemporaryDirectory(prefix="test-") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,15 @@ from safelaunch.agent.hooks import on_import, stepping_aside, wrap
 from safelaunch.agent.link import link
 from safelaunch.protocol.process import ChildExited, Goodbye, Raised
 
-_MOST_EXCEPTION_CHARACTERS = 300
+_MOST_EXCEPTION_CHARACTERS = 600
+_CHECKPOINT_LOADERS = (
+    "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_load_scaler",
+    "deepspeed_load_checkpoint",
+    "load_state",
+)
 
 
 def die_with_supervisor(lifeline_path: str) -> None:
@@ -26,9 +34,26 @@ def die_with_supervisor(lifeline_path: str) -> None:
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
 
+def _text_of(error: BaseException) -> str:
+    """With what led to it: torch answers a full disk with a second, obscure error."""
+    texts = [str(error)]
+    if earlier := error.__cause__ or error.__context__:
+        texts.append(f"(after {type(earlier).__name__}: {earlier})")
+    half = _MOST_EXCEPTION_CHARACTERS // 2  # a worker's error comes at the end of its traceback
+    return " ".join(
+        text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}" for text in texts
+    )
+
+
+def _was_loading_checkpoint(trace: Any) -> bool:
+    while trace and trace.tb_frame.f_code.co_name not in _CHECKPOINT_LOADERS:
+        trace = trace.tb_next
+    return trace is not None
+
+
 def _report_exception(original: Callable[..., None], kind: type, error: Any, trace: Any) -> None:
     with stepping_aside("the exception's text"):
-        link.tell(Raised(kind.__name__, str(error)[:_MOST_EXCEPTION_CHARACTERS]))
+        link.tell(Raised(kind.__name__, _text_of(error), _was_loading_checkpoint(trace)))
     original(kind, error, trace)
 
 

@@ -3,8 +3,8 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from safelaunch.protocol import (
@@ -17,6 +17,7 @@ from safelaunch.protocol import (
     decode,
     encode,
 )
+from safelaunch.protocol.board import BOARD_NAME, Board, Slot
 from safelaunch.protocol.process import FEATURE_OFF_PREFIX, Hello, RankInfo, Welcome
 
 Answer = TypeVar("Answer", bound=Message)
@@ -46,6 +47,9 @@ class Link:
         self.adjustments: dict[str, int] = {}
         self.rank_info: RankInfo | None = None
         self.phase = Phase.DATA
+        self.board: Board | None = None
+        self.slot: Slot | None = None
+        self.on_becoming_a_rank: list[Callable[[], None]] = []
         self._socket: socket.socket | None = None
         self._send_lock = threading.RLock()
         self._ask_lock = threading.RLock()
@@ -67,11 +71,18 @@ class Link:
         welcome = self.ask(Hello(os.getpid(), os.getppid(), _local_rank()), Welcome)
         if welcome:
             self.adjustments = welcome.adjustments
-        if _local_rank() is not None:
-            self.claim_rank()
+            with suppress(OSError):
+                if welcome.slot is not None:
+                    self.board = Board(os.path.join(os.path.dirname(path), BOARD_NAME))
+                    self.slot = self.board.slot(welcome.slot)
         return welcome
 
+    def claim_launched_rank(self) -> None:
+        if _local_rank() is not None:
+            self.claim_rank()
+
     def close(self) -> None:
+        self.board = self.slot = None
         connection, self._socket = self._socket, None
         if connection:
             connection.close()
@@ -95,6 +106,8 @@ class Link:
             self.rank_info = info
             os.environ[RANK_VARIABLE] = f"{os.getpid()}:{_local_rank()}"
             self.tell(info)
+            while self.on_becoming_a_rank:
+                self.on_becoming_a_rank.pop()()
         return info
 
     def tell(self, message: Message) -> None:
@@ -132,8 +145,16 @@ class Link:
         self.tell(Notice(text))
 
     def enter(self, phase: str, step: int | None = None) -> None:
-        self.phase = phase
-        self.tell(Progress(phase, step))
+        is_news, self.phase = phase != self.phase, phase
+        if self.slot and step is not None:
+            self.slot.steps_plus_one, step = step + 1, None
+        if is_news or step is not None:
+            self.tell(Progress(phase, step))
+        self.beat()
+
+    def beat(self) -> None:
+        if self.slot:
+            self.slot.beats += 1
 
     @contextmanager
     def during(self, phase: str) -> Iterator[None]:

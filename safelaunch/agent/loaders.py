@@ -11,10 +11,14 @@ from safelaunch.protocol.training import LoaderStarts
 _TORCH_DEFAULT_PREFETCH = 2
 
 
-def _fewest_workers(arguments: dict[str, Any]) -> int:
+def _is_iterable(arguments: dict[str, Any]) -> bool:
     from torch.utils.data import IterableDataset
 
-    if isinstance(arguments["dataset"], IterableDataset):  # each worker reads its own shards
+    return isinstance(arguments["dataset"], IterableDataset)
+
+
+def _fewest_workers(arguments: dict[str, Any]) -> int:
+    if _is_iterable(arguments):  # each worker reads its own shards
         return int(arguments["num_workers"])
     initializer = arguments.get("worker_init_fn")
     initializer_module = getattr(getattr(initializer, "func", initializer), "__module__", "")
@@ -27,9 +31,16 @@ def _fewest_workers(arguments: dict[str, Any]) -> int:
 
 
 def _adjust(arguments: dict[str, Any]) -> None:
+    if "loader_pinning" in link.adjustments:
+        arguments["pin_memory"] = False
     workers = arguments.get("num_workers") or 0
     if workers <= 0:
         return
+    if "loader_persistence" in link.adjustments and not _is_iterable(arguments):
+        arguments["persistent_workers"] = False
+    if _is_iterable(arguments):
+        workers = min(workers, link.adjustments.get("stream_workers", workers))
+        arguments["num_workers"] = workers
     fewest = _fewest_workers(arguments)
     workers = max(fewest, min(workers, link.adjustments.get("loader_workers", workers)))
     prefetch = arguments.get("prefetch_factor") or _TORCH_DEFAULT_PREFETCH
@@ -54,9 +65,19 @@ def _make_loader(original: Callable[..., None], /, *args: Any, **kwargs: Any) ->
 
 def _start_loader(original: Callable[..., Any], loader: Any) -> Any:
     with stepping_aside("the loader remedies"):
-        if loader.num_workers:
-            fewest = _fewest_workers(vars(loader))
-            link.tell(LoaderStarts(loader.num_workers, loader.prefetch_factor, fewest))
+        import torch
+
+        pins = loader.pin_memory and torch.cuda.is_initialized()
+        if loader.num_workers or pins:
+            report = LoaderStarts(
+                workers=loader.num_workers,
+                prefetch=loader.prefetch_factor or 0,
+                fewest_workers=_fewest_workers(vars(loader)),
+                is_iterable=_is_iterable(vars(loader)),
+                is_persistent=loader.persistent_workers,
+                pins=pins,
+            )
+            link.tell(report)
     return original(loader)
 
 

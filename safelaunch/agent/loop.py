@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent import trainer
+from safelaunch.agent import boundary, shield, trainer
 from safelaunch.agent.hooks import on_import, stepping_aside, wrap
 from safelaunch.agent.link import link
 from safelaunch.agent.outputs import absolute, report_output_folder
@@ -47,32 +47,44 @@ class _Loop:
         self._saves_by_path: Counter[str] = Counter()
         self._unsealed: list[str] = []
 
-    def after_step(self, optimizer: Any, *_: Any) -> None:
+    @staticmethod
+    def _is_followed() -> bool:
         import torch
 
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-        if is_compiling() or not link.active or trainer.is_running():
+        return link.active and not is_compiling() and not trainer.is_running()
+
+    def before_step(self, *_: Any) -> None:
+        """The last moment at which the latest save still holds the whole state."""
+        if self._unsealed and self._is_followed():
+            self.seal(at_next_step=True)
+            boundary.offer_to_stop(self._step)
+
+    def after_step(self, optimizer: Any, *_: Any) -> None:
+        if not self._is_followed():
             return
         if self._first_optimizer() is None:  # a script with two optimizers still takes one step
             self._first_optimizer = weakref.ref(optimizer)
         if not self._began:
             self._begin()
         self._step += optimizer is self._first_optimizer()
-        self.seal(after_step=True)
         link.enter(Phase.TRAIN, self._step)
+        if optimizer is self._first_optimizer():
+            boundary.pass_boundary()
 
     def _begin(self) -> None:
         self._began = True
+        shield.put_up_gate()
         description = {"the world size": str(link.claim_rank().world_size)}
         with stepping_aside("comparing this job with its earlier attempts"):
             if accelerator := self._accelerator():
                 description |= _describe(accelerator)
         link.ask(LoopBegins(self._loaded, description), Proceed)
 
-    def seal(self, after_step: bool = False) -> None:
+    def seal(self, at_next_step: bool = False) -> None:
         """A script may add files after `save_state`, so a save is final once it has moved on."""
         for key in self._unsealed:
-            link.ask(SaveSealed(key, after_step), Proceed)
+            link.ask(SaveSealed(key, at_next_step), Proceed)
         self._unsealed.clear()
 
     def prepare(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -140,9 +152,10 @@ def install() -> None:
         for name in ("prepare", "save_state", "load_state"):
             wrap(module.Accelerator, name, getattr(loop, name))
 
+    def hook_optimizers(module: Any) -> None:
+        module.register_optimizer_step_pre_hook(loop.before_step)
+        module.register_optimizer_step_post_hook(loop.after_step)
+
     on_import("accelerate.accelerator", hook_accelerator)
-    on_import(
-        "torch.optim.optimizer",
-        lambda module: module.register_optimizer_step_post_hook(loop.after_step),
-    )
+    on_import("torch.optim.optimizer", hook_optimizers)
     atexit.register(loop.seal)

@@ -4,12 +4,22 @@ import functools
 import importlib
 import os
 
-from safelaunch.agent import life, seeds
+from safelaunch.agent import life, seeds, shield, stacks
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link, started_by_a_rank
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
 
-_FEATURES = ("loading", "engines", "facts", "loaders", "outputs", "trainer", "loop", "trackers")
+_FEATURES = (
+    "loading",
+    "engines",
+    "facts",
+    "loaders",
+    "outputs",
+    "trainer",
+    "loop",
+    "trackers",
+    "tuning",
+)
 
 
 @functools.cache
@@ -24,6 +34,11 @@ def start() -> None:
         if welcome.lifeline:
             life.die_with_supervisor(welcome.lifeline)
     life.report_endings()
+    with stepping_aside("saving on a signal"):
+        shield.install()
+    with stepping_aside("the ranks' stacks"):
+        stacks.install(runtime_folder)
+    link.claim_launched_rank()
     seeds.install(welcome.seed)
     for feature in _FEATURES:
         with stepping_aside(f"the agent's {feature} hooks"):

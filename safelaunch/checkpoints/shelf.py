@@ -48,6 +48,17 @@ def set_aside(folder: Path, names: Sequence[str], shelves: Sequence[Path], label
     raise failure
 
 
+def move_back(source: Path, target: Path) -> None:
+    """Into a place that may have been made again. Nothing is overwritten."""
+    with suppress(OSError):
+        if not os.path.lexists(target):
+            os.rename(source, target)
+        elif target.is_dir() and not source.is_symlink():
+            for name in os.listdir(source):
+                move_back(source / name, target / name)
+            source.rmdir()
+
+
 def remove_empty_folders(top: Path) -> None:
     if not Path.cwd().is_relative_to(top):
         remove_if_empty(*(Path(folder) for folder, _, _ in os.walk(top, topdown=False)))

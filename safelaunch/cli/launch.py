@@ -8,12 +8,12 @@ from safelaunch.cli.console import Console
 from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
 from safelaunch.sizes import format_size
-from safelaunch.supervisor.attempt import Machinery
 from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks import MANY_NODES
 from safelaunch.supervisor.invocation import launcher_argv
 from safelaunch.supervisor.leftovers import Runtime, sweep
+from safelaunch.supervisor.machinery import Machinery
 from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.run import Supervisor

@@ -1,5 +1,6 @@
 """What /proc says about processes."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from safelaunch.host.cgroups import read_counters, read_text
 from safelaunch.sizes import KIB
 
 _PF_EXITING = 0x4  # include/linux/sched.h
+_PF_FORKNOEXEC = 0x40
 # Positions in /proc/PID/stat, counted from the field after the command name.
 _FLAGS_FIELD = 6
 _EXIT_CODE_FIELD = 49
@@ -42,6 +44,33 @@ def memory_of(pid: int) -> ProcessMemory:
     before_linux_5_3 = min(rollup.get("Pss", 0), rollup.get("Anonymous", 0))
     anonymous_kib = rollup.get("Pss_Anon", before_linux_5_3)
     return ProcessMemory(anonymous_kib * KIB, rollup.get("Pss_Shmem", 0) * KIB)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Cheap to read, but a page that several processes map is in each one's."""
+
+    anonymous_bytes: int
+    reserved_bytes: int  # including what has been allocated and not yet touched
+
+
+def footprint_of(pid: int) -> Footprint:
+    pages = [int(each) for each in read_text(Path(f"/proc/{pid}/statm")).split()] or [0] * 7
+    return Footprint((pages[1] - pages[2]) * mmap.PAGESIZE, pages[5] * mmap.PAGESIZE)
+
+
+def written_bytes(pid: int) -> int:
+    return read_counters(Path(f"/proc/{pid}/io")).get("wchar", 0)
+
+
+def is_fork_of_parent(pid: int) -> bool:
+    """Like a loader worker, and unlike a tracker's uploader, which is a program of its own."""
+    fields = _stat_fields(pid)
+    return bool(fields) and bool(int(fields[_FLAGS_FIELD]) & _PF_FORKNOEXEC)
+
+
+def parent_of(pid: int) -> int:
+    return int((_stat_fields(pid) or ["", "0"])[1])
 
 
 def host_unreclaimable_bytes() -> int:

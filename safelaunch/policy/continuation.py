@@ -12,7 +12,7 @@ from safelaunch.policy.records import FORMAT_VERSION, Launched
 from safelaunch.policy.stamps import without_stamps
 
 # A launch that ended in one of these ways is not continued unasked.
-DELIBERATE_ENDINGS = (Cause.SUCCESS, Cause.SCRIPT_ERROR, Cause.INTERRUPTED)
+DELIBERATE_ENDINGS = (Cause.SUCCESS, Cause.SCRIPT_ERROR, Cause.CRASH, Cause.INTERRUPTED)
 _PLACEMENT_FLAG = re.compile(
     r"(main_process|master|ssh)_(ip|addr|port)|(machine|node)_rank|rdzv_(endpoint|id)|local_addr"
     r"|max_restarts"

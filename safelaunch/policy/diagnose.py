@@ -1,8 +1,35 @@
 """Why an attempt ended, from the kernel's counters and the agent's events."""
 
-import re
 from dataclasses import dataclass
-from signal import SIGHUP, SIGINT, SIGKILL, SIGTERM, SIGUSR1, SIGUSR2
+from signal import (
+    SIGABRT,
+    SIGBUS,
+    SIGFPE,
+    SIGHUP,
+    SIGILL,
+    SIGINT,
+    SIGKILL,
+    SIGSEGV,
+    SIGTERM,
+    SIGUSR1,
+    SIGUSR2,
+)
+
+from safelaunch.policy import symptoms
+from safelaunch.policy.causes import Cause, Sign
+from safelaunch.sizes import MIB
+
+__all__ = [
+    "Cause",
+    "Diagnosis",
+    "Evidence",
+    "Failure",
+    "Space",
+    "cause_of_stop",
+    "diagnose",
+    "signal_of",
+    "was_killed",
+]
 
 # A killed rank's peers fail within moments, and may be heard first. A launcher's own SIGKILL
 # for ranks that will not stop comes much later: 5 s at the earliest.
@@ -10,21 +37,8 @@ SAME_FAILURE_S = 2.0
 # An OOM kill that the job outlived by this long is not why it failed.
 OOM_STILL_RELEVANT_S = 120.0
 _SHELL_SIGNAL_BASE = 128
-_WORKER_KILLED = re.compile(r"DataLoader worker .* is killed by signal: Killed")
-_WORKER_GONE = re.compile(r"DataLoader worker .* exited unexpectedly|abruptly died")
-
-
-class Cause:
-    """These names appear in the journal."""
-
-    SUCCESS = "success"
-    OUT_OF_MEMORY = "out_of_memory"
-    KILLED = "killed"
-    SCRIPT_ERROR = "script_error"
-    INTERRUPTED = "interrupted"
-    TERMINATED = "terminated"
-    SUPERVISOR_LOST = "supervisor_lost"
-    DIFFERENT_JOB = "different_job"
+_CRASH_SIGNALS = (SIGSEGV, SIGABRT, SIGBUS, SIGILL, SIGFPE)
+_FULL_BELOW_BYTES = 64 * MIB  # a writer that fails may delete its part-written file
 
 
 @dataclass(frozen=True)
@@ -38,19 +52,20 @@ class Failure:
     status: int | None = None  # negative for a signal; None if nobody saw it
     exception: str | None = None
     said_goodbye: bool = False
+    was_loading_checkpoint: bool = False
 
 
 @dataclass(frozen=True)
-class Evidence:
-    launcher_status: int
-    ended_s: float
-    failures: tuple[Failure, ...] = ()
-    other_statuses: tuple[int, ...] = ()  # of the launcher's children that are not ranks
-    stop_signal: int | None = None  # sent to us
-    oom_kills: int = 0
-    last_oom_kill_s: float | None = None
-    counts_only_this_job: bool = False
-    over_limit: Failure | None = None  # the largest rank, when we ended the attempt ourselves
+class Space:
+    """The file system that holds a folder."""
+
+    folder: str
+    free_bytes: int
+    total_bytes: int
+
+    @property
+    def is_full(self) -> bool:
+        return self.free_bytes < min(_FULL_BELOW_BYTES, self.total_bytes // 10)
 
 
 @dataclass(frozen=True)
@@ -59,6 +74,29 @@ class Diagnosis:
     blamed: Failure | None = None
     is_guess: bool = False
     signal: int | None = None
+    sign: str | None = None
+
+
+@dataclass(frozen=True)
+class Evidence:
+    launcher_status: int
+    ended_s: float
+    failures: tuple[Failure, ...] = ()
+    other_statuses: tuple[int, ...] = ()  # of the launcher's children that are not ranks
+    stop_signal: int | None = None  # sent to us, or to a job that we shield
+    stop_reached_script: bool = True
+    oom_kills: int = 0
+    last_oom_kill_s: float | None = None
+    counts_only_this_job: bool = False
+    host_is_the_limit: bool = False
+    oom_killer: str | None = None  # one that runs in user space, while the host was short of RAM
+    intervention: Diagnosis | None = None  # why we ended the attempt ourselves
+    shared_memory: Space | None = None  # /dev/shm at its fullest, lately
+    disk: Space | None = None  # the fullest of the output folders'
+    silence_s: float = 0.0  # since any rank last made progress
+    collective_timeout_s: int = 0
+    failed_feature: str | None = None
+    resumed_from_ours: bool = False
 
 
 def signal_of(status: int | None) -> int | None:
@@ -89,39 +127,96 @@ def _vanished(failure: Failure, evidence: Evidence) -> bool:
     return is_silent and (SIGKILL in signals or signals == {None})
 
 
-def diagnose(evidence: Evidence) -> Diagnosis:
-    # A script may take Ctrl-C as its cue to finish. After SIGTERM, a later launch must go on.
-    has_finished = evidence.stop_signal == SIGINT and evidence.launcher_status == 0
-    if evidence.stop_signal is not None and not has_finished:
-        return Diagnosis(cause_of_stop(evidence.stop_signal), signal=evidence.stop_signal)
-    if evidence.over_limit:
-        return Diagnosis(Cause.OUT_OF_MEMORY, evidence.over_limit)
-    if evidence.launcher_status == 0:
-        return Diagnosis(Cause.SUCCESS, next(filter(was_killed, evidence.failures), None))
+def _first_to_fail(first: list[Failure]) -> Failure | None:
+    """A rank that only lost its connection may still be heard before the one that failed."""
+    own = (each for each in first if not symptoms.tells_of_lost_peer(each.exception))
+    failed = [each for each in own if each.exception or signal_of(each.status) != SIGTERM]
+    return next(iter(failed or first), None)
 
-    first = _first_failures(evidence)
-    blamed = first[0] if first else None
+
+def _diagnose_kill(evidence: Evidence, first: list[Failure]) -> Diagnosis | None:
+    blamed = _first_to_fail(first)
     killed = next(filter(was_killed, first), None) or next(
-        (each for each in first if _WORKER_KILLED.search(each.exception or "")), None
+        (each for each in first if symptoms.tells_of_killed_worker(each.exception)), None
     )
-    launcher_signal = signal_of(evidence.launcher_status)
+    lost_launcher = signal_of(evidence.launcher_status) == SIGKILL and not blamed
     vanished = next((each for each in first if _vanished(each, evidence)), None)
-    lost_worker = next((each for each in first if _WORKER_GONE.search(each.exception or "")), None)
+    lost_worker = next(
+        (each for each in first if symptoms.tells_of_lost_worker(each.exception)), None
+    )
     suspect = killed or vanished or lost_worker
-    something_was_killed = bool(suspect) or (launcher_signal == SIGKILL and not blamed)
 
-    failed_s = blamed.time_s if blamed else evidence.ended_s
+    failed_s = first[0].time_s if first else evidence.ended_s
     last_oom_s = evidence.last_oom_kill_s
     is_oom_recent = last_oom_s is not None and failed_s - last_oom_s <= OOM_STILL_RELEVANT_S
-    if is_oom_recent and (evidence.counts_only_this_job or something_was_killed):
+    if is_oom_recent and (evidence.counts_only_this_job or suspect or lost_launcher):
+        sign = Sign.HOST_KILL if evidence.host_is_the_limit else Sign.CGROUP_KILL
         is_guess = not evidence.counts_only_this_job
-        return Diagnosis(Cause.OUT_OF_MEMORY, suspect or blamed, is_guess)
-    if killed or vanished or (launcher_signal == SIGKILL and not blamed):
-        is_guess = not killed and launcher_signal != SIGKILL
+        return Diagnosis(Cause.OUT_OF_MEMORY, suspect or blamed, is_guess, sign=sign)
+    is_terminated = _first_signal(evidence, blamed) == SIGTERM
+    if evidence.oom_killer and (suspect or lost_launcher or is_terminated):
+        return Diagnosis(Cause.OUT_OF_MEMORY, suspect or blamed, True, sign=Sign.USER_SPACE_KILLER)
+    if killed or vanished or lost_launcher:
+        is_guess = not killed and signal_of(evidence.launcher_status) != SIGKILL
         return Diagnosis(Cause.KILLED, killed or vanished, is_guess)
+    if lost_worker and not symptoms.cause_in(lost_worker.exception):
+        return Diagnosis(Cause.KILLED, lost_worker, is_guess=True)
+    return None
 
-    # The launcher sends these too, but only once another rank has failed.
-    first_signal = signal_of(blamed.status) if blamed else launcher_signal
-    if first_signal in (SIGTERM, SIGHUP, SIGUSR1, SIGUSR2) and not (blamed and blamed.exception):
-        return Diagnosis(Cause.TERMINATED, blamed, signal=first_signal)
+
+def _first_signal(evidence: Evidence, blamed: Failure | None) -> int | None:
+    if blamed and blamed.exception:
+        return None
+    if blamed and (blamed.status is not None or blamed.said_goodbye):
+        return signal_of(blamed.status)
+    wrappers = (evidence.launcher_status, *evidence.other_statuses)  # they alone saw how it ended
+    return next(filter(None, map(signal_of, wrappers)), None)
+
+
+def _diagnose_exception(evidence: Evidence, blamed: Failure) -> Diagnosis:
+    if cause := symptoms.cause_in(blamed.exception):
+        return Diagnosis(
+            cause, blamed, sign=Sign.ALLOCATOR if cause == Cause.OUT_OF_MEMORY else None
+        )
+    if symptoms.tells_of_failed_write(blamed.exception) and evidence.disk and evidence.disk.is_full:
+        return Diagnosis(Cause.DISK_FULL, blamed)
+    if evidence.failed_feature:
+        return Diagnosis(Cause.HOOK_FAILED, blamed)
+    if blamed.was_loading_checkpoint and evidence.resumed_from_ours:
+        return Diagnosis(Cause.BAD_CHECKPOINT, blamed)
     return Diagnosis(Cause.SCRIPT_ERROR, blamed)
+
+
+def _diagnose_signal(evidence: Evidence, blamed: Failure | None) -> Diagnosis:
+    number = _first_signal(evidence, blamed)
+    if number == SIGBUS and evidence.shared_memory and evidence.shared_memory.is_full:
+        return Diagnosis(Cause.SHARED_MEMORY_FULL, blamed)
+    # NCCL's watchdog aborts the process, with no Python exception.
+    if number == SIGABRT and evidence.silence_s >= 0.9 * evidence.collective_timeout_s > 0:
+        return Diagnosis(Cause.COLLECTIVE_TIMEOUT, blamed, is_guess=True)
+    if number in _CRASH_SIGNALS:
+        return Diagnosis(Cause.CRASH, blamed)
+    # The launcher sends these too, but only once another rank has failed.
+    if number in (SIGTERM, SIGHUP, SIGUSR1, SIGUSR2):
+        return Diagnosis(Cause.TERMINATED, blamed, signal=number)
+    return Diagnosis(Cause.SCRIPT_ERROR, blamed)
+
+
+def diagnose(evidence: Evidence) -> Diagnosis:
+    # A script may take Ctrl-C as its cue to finish. After SIGTERM, a later launch must go on.
+    has_finished = evidence.launcher_status == 0 and (
+        evidence.stop_signal == SIGINT or not evidence.stop_reached_script
+    )
+    if evidence.stop_signal is not None and not has_finished:
+        return Diagnosis(cause_of_stop(evidence.stop_signal), signal=evidence.stop_signal)
+    if evidence.intervention:
+        return evidence.intervention
+    if evidence.launcher_status == 0:
+        return Diagnosis(Cause.SUCCESS, next(filter(was_killed, evidence.failures), None))
+    first = _first_failures(evidence)
+    if kill := _diagnose_kill(evidence, first):
+        return kill
+    blamed = _first_to_fail(first)
+    if blamed and blamed.exception:
+        return _diagnose_exception(evidence, blamed)
+    return _diagnose_signal(evidence, blamed)

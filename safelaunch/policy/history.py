@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from safelaunch.policy import records
+from safelaunch.policy.own_remedies import OWN_PREFIX
 from safelaunch.policy.records import LOOP_CALL, CallBegan, Record, Saved
 
 _FILE_CLOCK_LAG_S = 0.02  # file times come from a clock that lags by up to a tick
@@ -33,6 +34,10 @@ class History:
         self.script_amends_saves = False
         self.latest_torn: str | None = None  # where it was moved to
         self.tracker_runs: dict[str, str] = {}
+        self.unloadable: set[int] = set()  # saves that failed to load during the latest launch
+        self.own_remedy_s = 0.0  # when a remedy of the user's last took effect
+        self.set_aside: list[records.SetAside] = []  # since the newest save
+        self._last_began_with: dict[str, int] = {}
         for record in past:
             self.apply(record)
 
@@ -43,12 +48,19 @@ class History:
             case records.Launched():
                 self.launches.append(record)
                 self.outcome = None
+                self.unloadable.clear()
             case records.StoodBack():
                 self.stood_back = record.reason
             case records.LaunchEnded():
                 self.outcome = record.outcome
             case records.AttemptBegan():
-                self.attempts += 1
+                self.attempts = record.number or self.attempts + 1
+                if any(
+                    name.startswith(OWN_PREFIX) and name not in self._last_began_with
+                    for name in record.adjustments
+                ):
+                    self.own_remedy_s = record.time_s
+                self._last_began_with = record.adjustments
                 self.attempt_ended_s = math.inf
                 self.attempt_began_s = record.time_s
                 self.first_attempt_s = self.first_attempt_s or record.time_s
@@ -57,6 +69,8 @@ class History:
                 self.endings.append(record)
                 self.attempt_ended_s = record.time_s
                 self.adjustments = record.next_adjustments
+                if record.unloadable_save is not None:
+                    self.unloadable.add(record.unloadable_save)
             case records.OutputSeen():
                 self.outputs.setdefault(record.path, frozenset(record.names_before))
             case CallBegan():
@@ -81,16 +95,22 @@ class History:
                 elif not record.is_adopted:
                     self.unfinished.pop(record.path, None)
                     self.ended_calls.pop(record.call, None)
+                    self.set_aside.clear()
                 self.saves[record.serial] = record
             case records.Kept(twin=None):
                 self.twins.pop(record.serial, None)
             case records.Kept(twin=str(twin)):
                 self.twins[record.serial] = twin
+            case records.Compacted():
+                self.displaced = set(record.displaced)
+                self.script_amends_saves = record.script_amends_saves
+                self.latest_torn = record.latest_torn
             case records.PutBack():
                 self.displaced.discard(record.serial)
             case records.SetAside():
                 self.unfinished.pop(record.path, None)
                 self.displaced.update(save.serial for save in self.saves_at(record.path))
+                self.set_aside.append(record)
                 if record.is_disposable:
                     self.latest_torn = record.to
 
@@ -115,6 +135,7 @@ class History:
     def candidates(self, call: int) -> list[Saved]:
         """The saves that this call could resume from, newest first."""
         saves = [save for save in self.saves.values() if save.call == call and not save.problem]
+        saves = [save for save in saves if save.serial not in self.unloadable]
         if call == LOOP_CALL:
             # Loops read their position from the folder's name, which `best` does not give.
             own = [save for save in saves if not save.is_adopted]
@@ -130,6 +151,7 @@ class History:
     def progress(self) -> tuple[int, int]:
         """How far the run's own checkpoints reach; it grows only with real progress."""
         saves = (save for save in self.saves.values() if not (save.problem or save.is_adopted))
+        saves = (save for save in saves if save.serial not in self.unloadable)
         return max(((save.call, save.step) for save in saves), default=(LOOP_CALL, -1))
 
 

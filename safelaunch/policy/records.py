@@ -34,6 +34,8 @@ class AttemptBegan(Record, tag="attempt_began", frozen=True):
     adjustments: dict[str, int]
     changes: list[str]
     resumed_from: str | None
+    number: int = 0  # 0: one more than the last
+    first_step: int | None = None  # that of the checkpoint
 
 
 class AttemptEnded(Record, tag="attempt_ended", frozen=True):
@@ -44,6 +46,12 @@ class AttemptEnded(Record, tag="attempt_ended", frozen=True):
     rank: int | None = None
     step: int | None = None
     peak_bytes_by_phase: dict[str, int] = {}
+    sign: str | None = None
+    limit_bytes: int = 0
+    limit_source: str = ""
+    shortfall_bytes: int = 0
+    last_step: int | None = None  # the furthest that any rank got
+    unloadable_save: int | None = None  # its serial
 
 
 class LaunchEnded(Record, tag="launch_ended", frozen=True):
@@ -106,12 +114,17 @@ class Saved(Record, tag="saved", frozen=True):
     sealed: bool = False
     problem: str | None = None
     is_adopted: bool = False  # the run started from it, and did not write it
-    is_private: bool = False  # an end state that we saved, outside the output folder
+    is_private: bool = False  # we asked for it, and it lies outside the output folder
     is_last: bool = False
     epoch_end_pending: bool = False
     traits: tuple[str, ...] = ()
     callbacks: dict[int, dict[str, Any]] = {}
     samplers: dict[int, dict[str, str]] = {}
+    is_rescue: bool = False  # a private save of a call that had yet to end
+
+    @property
+    def is_end_state(self) -> bool:
+        return self.is_private and not self.is_rescue
 
 
 class Kept(Record, tag="kept", frozen=True):
@@ -127,6 +140,27 @@ class SetAside(Record, tag="set_aside", frozen=True):
     path: str
     to: str
     is_disposable: bool  # torn, and nothing in it is older than this run
+    is_leftover: bool = (
+        False  # no checkpoint, but in the way of a script that wants an empty folder
+    )
+
+
+class Sampled(Record, tag="sampled", frozen=True):
+    """The highest use of memory since the last of these."""
+
+    used_bytes: int
+    ceiling_bytes: int
+    phase: str
+    step: int | None = None
+    bytes_by_rank: dict[int, int] = {}  # resident and anonymous, without the rank's workers
+
+
+class Compacted(Record, tag="compacted", frozen=True):
+    """What the records that were dropped before this one added up to."""
+
+    displaced: list[int]
+    script_amends_saves: bool
+    latest_torn: str | None
 
 
 class TrackerRun(Record, tag="tracker_run", frozen=True):

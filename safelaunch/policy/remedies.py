@@ -1,44 +1,57 @@
-"""The remedy table: every setting that we change to make a job fit, and when."""
+"""The remedy table: every setting that we change to see a job through, and when."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from safelaunch.policy.engine_remedies import ENGINE_REMEDIES
-from safelaunch.policy.remedy import Adjustments, Change, Remedy, Usage, plural
+from safelaunch.policy.loader_remedies import (
+    DRAW_ALTERING_LOADER_REMEDIES,
+    HARMLESS_LOADER_REMEDIES,
+    LOADER_WORKERS,
+    OPT_IN_LOADER_REMEDIES,
+    PREFETCH,
+)
+from safelaunch.policy.own_remedies import OwnRemedy
+from safelaunch.policy.remedy import (
+    AFTER_LOADING,
+    WORTH_AN_ATTEMPT_BYTES,
+    Adjustments,
+    Change,
+    Remedy,
+    Usage,
+    plural,
+)
 from safelaunch.policy.swap_remedies import SWAP_REMEDIES
+from safelaunch.policy.tuning_remedies import MICRO_BATCH_REMEDY, TUNING_REMEDIES
 from safelaunch.protocol import Phase
-from safelaunch.sizes import MIB
+
+__all__ = [
+    "CONCURRENT_LOADS",
+    "LOADER_WORKERS",
+    "PREFETCH",
+    "REMEDIES",
+    "SHARE_WEIGHTS",
+    "Table",
+    "describe",
+    "merged",
+]
 
 SHARE_WEIGHTS = "share_weights"
 CONCURRENT_LOADS = "concurrent_loads"
-PREFETCH = "prefetch"
-LOADER_WORKERS = "loader_workers"
-
-_WORTH_AN_ATTEMPT_BYTES = 32 * MIB  # a job's peak varies by about this much from run to run
 
 
-def _share(usage: Usage) -> int | None:
-    saved_bytes = (usage.unshared_copies - 1) * usage.copy_bytes
-    return 1 if saved_bytes >= _WORTH_AN_ATTEMPT_BYTES else None
+def _duplicated_bytes(usage: Usage) -> int:
+    return (usage.unshared_copies - 1) * usage.copy_bytes
 
 
-def _fewer_workers(usage: Usage) -> int | None:
-    workers = usage.loader_workers
-    if workers <= usage.fewest_loader_workers:
-        return None
-    # Big steps from a high count, so that the default five retries reach the bottom.
-    return workers // 4 if workers >= 8 else workers // 2
-
-
-_AFTER_LOADING = frozenset(
-    {Phase.SETUP, Phase.RESUME, Phase.TRAIN, Phase.EVALUATE, Phase.SAVE, Phase.FINAL}
-)
-
-# In the order in which they are tried: those that cannot alter a result come first.
+# In the order in which they are tried, once `_tier` has sorted them.
 REMEDIES = (
     Remedy(
         name=SHARE_WEIGHTS,
-        phases=_AFTER_LOADING | {Phase.LOAD},
+        phases=AFTER_LOADING | {Phase.LOAD},
         saves="a copy of the weights for each rank",
         costs="node-local disk for one converted copy",
-        next_value=_share,
+        next_value=lambda usage: 1 if _duplicated_bytes(usage) >= WORTH_AN_ATTEMPT_BYTES else None,
         describe=lambda _: "sharing one copy of the weights between the ranks",
     ),
     Remedy(
@@ -50,26 +63,13 @@ REMEDIES = (
         describe=lambda ranks: f"loading the model {plural(ranks, 'rank')} at a time",
     ),
     *ENGINE_REMEDIES,
-    Remedy(
-        name=PREFETCH,
-        phases=_AFTER_LOADING | {Phase.DATA},
-        saves="the batches that wait in each worker's queue",
-        costs="less slack when fetching is uneven",
-        next_value=lambda usage: 1 if usage.prefetch > 1 else None,
-        describe=lambda count: f"prefetching {plural(count, 'batch', 'es')} per loader worker",
-    ),
+    *HARMLESS_LOADER_REMEDIES,
+    *TUNING_REMEDIES,
     *SWAP_REMEDIES,
-    Remedy(
-        name=LOADER_WORKERS,
-        phases=_AFTER_LOADING | {Phase.DATA},
-        saves="each worker's process and what it has copied or cached",
-        costs="slower fetching; other random draws, if fetching or collating makes any",
-        next_value=_fewer_workers,
-        describe=lambda count: f"using {plural(count, 'loader worker')} per rank",
-    ),
+    *DRAW_ALTERING_LOADER_REMEDIES,
+    *OPT_IN_LOADER_REMEDIES,
+    MICRO_BATCH_REMEDY,
 )
-
-
 _RISING = {row.name for row in REMEDIES if row.higher_goes_further}
 
 
@@ -87,15 +87,71 @@ def describe(adjustments: Adjustments) -> list[str]:
     return [row.describe(adjustments[row.name]) for row in REMEDIES if row.name in adjustments]
 
 
-def next_change(phases: frozenset[str], usage: Usage, adjustments: Adjustments) -> Change | None:
-    """The first remedy that can help in one of these phases and goes further than before."""
-    for remedy in REMEDIES:
-        value = remedy.next_value(usage)
-        if value is None or not phases & remedy.phases:
-            continue
-        before = adjustments.get(remedy.name)
-        if remedy.needs_opt_in:
-            continue
-        if before is None or _further(remedy.name, value, before) != before:
-            return Change(remedy.name, value, remedy.describe(value))
-    return None
+def _tier(row: Remedy) -> int:
+    return 2 if row.needs_opt_in else int(row.alters_draws)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Our rows and the user's, with what the user has allowed and disabled."""
+
+    allowed: frozenset[str] = frozenset()
+    disabled: frozenset[str] = frozenset()
+    own: tuple[OwnRemedy, ...] = ()
+
+    def _rows(self) -> list[Remedy]:
+        rows = (*REMEDIES, *(each.as_row() for each in self.own))
+        return sorted((row for row in rows if row.name not in self.disabled), key=_tier)
+
+    def permitted(self, adjustments: Adjustments) -> dict[str, int]:
+        return {name: value for name, value in adjustments.items() if name not in self.disabled}
+
+    def describe(self, adjustments: Adjustments) -> list[str]:
+        return [
+            row.describe(adjustments[row.name]) for row in self._rows() if row.name in adjustments
+        ]
+
+    def _helpful(
+        self, cause: str, phases: frozenset[str], usage: Usage, adjustments: Adjustments
+    ) -> Iterator[tuple[Remedy, int]]:
+        for row in self._rows():
+            if cause in row.causes and phases & row.phases:
+                value, before = row.next_value(usage), adjustments.get(row.name)
+                if value is not None and (
+                    before is None or _further(row.name, value, before) != before
+                ):
+                    yield row, value
+
+    def next_changes(
+        self,
+        cause: str,
+        phases: frozenset[str],
+        usage: Usage,
+        adjustments: Adjustments,
+        *,
+        only_harmless: bool = False,
+    ) -> tuple[Change, ...]:
+        """The cheapest row that can help, and more while they cannot yet cover the shortfall."""
+        changes: list[Change] = []
+        missing_bytes = usage.shortfall_bytes
+        for row, value in self._helpful(cause, phases, usage, adjustments):
+            if (row.needs_opt_in and row.name not in self.allowed) or (
+                only_harmless and _tier(row)
+            ):
+                continue
+            changes.append(Change(row.name, value, row.describe(value)))
+            if row.gain_bytes is None:
+                break
+            if (missing_bytes := missing_bytes - row.gain_bytes(usage, value)) <= 0:
+                break
+        return tuple(changes)
+
+    def offers(
+        self, cause: str, phases: frozenset[str], usage: Usage, adjustments: Adjustments
+    ) -> list[str]:
+        """What would be tried next, if the user allowed it."""
+        return [
+            f"--allow-remedies {row.name} would retry {row.describe(value)}; the cost: {row.costs}"
+            for row, value in self._helpful(cause, phases, usage, adjustments)
+            if row.needs_opt_in and row.name not in self.allowed
+        ]

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.causes import Cause
 from safelaunch.policy.engine_usage import EngineUsage
 from safelaunch.policy.swap_usage import SwapUsage
+from safelaunch.protocol import Phase
+from safelaunch.sizes import MIB
 
 # Adjustments are what the remedies have set so far, by remedy name. They last for the run.
 Adjustments = Mapping[str, int]
@@ -21,7 +23,19 @@ class Usage:
     loader_workers: int = 0  # per rank, of loaders whose data order does not depend on them
     fewest_loader_workers: int = 0  # some loaders cannot do without a worker
     copy_bytes: int = 0  # of the largest model that the ranks loaded
-    shortfall_bytes: int = 0  # how much more the attempt would have needed
+    pins: int = 0  # whether a loader pins its batches
+    persistent_workers: int = 0
+    stream_workers: int = 0  # per rank, of iterable data sets
+    data_processes: int = 0  # of a `datasets.map` that was under way
+    worker_bytes: int = 0  # what the ranks' child processes held, together
+    queued_bytes: int = 0  # in /dev/shm, where batches wait
+    allocator_slack_bytes: int = 0  # freed, and kept by glibc, in all ranks together
+    shard_bytes: int = 0  # of the largest file of weights being saved
+    gathers_predictions: int = 0  # whether an evaluation keeps them on the GPU
+    micro_batch: int = 0  # as the script wrote it
+    micro_batch_divisor: int = 0
+    collective_timeout_s: int = 0
+    shortfall_bytes: int = 0  # how much more the attempt was seen to need; a lower bound
     engine: EngineUsage = field(default_factory=EngineUsage)
     swap: SwapUsage = field(default_factory=SwapUsage)
 
@@ -37,6 +51,13 @@ class Remedy:
     causes: frozenset[str] = frozenset({Cause.OUT_OF_MEMORY})
     needs_opt_in: bool = False  # it can alter results; until allowed, it is only offered
     higher_goes_further: bool = False
+    alters_draws: bool = False  # of random numbers; such a row is the last automatic resort
+    gain_bytes: Callable[[Usage, int], int] | None = None  # the most that a value can save
+
+
+ALL_PHASES = frozenset(value for name, value in vars(Phase).items() if name.isupper())
+AFTER_LOADING = ALL_PHASES - {Phase.DATA, Phase.LOAD}
+WORTH_AN_ATTEMPT_BYTES = 32 * MIB  # a job's peak varies by about this much from run to run
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,31 @@
-"""Whether to try again after an attempt, and with what change."""
+"""Whether to try again after an attempt, when, and with what changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from safelaunch.policy.diagnose import Cause
-from safelaunch.policy.remedies import next_change
+from safelaunch.policy.causes import Cause, Sign
+from safelaunch.policy.remedies import Table
 from safelaunch.policy.remedy import Adjustments, Change, Usage
+from safelaunch.protocol.process import FEATURE_OFF_PREFIX
 
-RETRIED_CAUSES = (Cause.OUT_OF_MEMORY, Cause.KILLED)
+# What may pass by itself, so that the same attempt is worth making again.
+_CHANCE_CAUSES = (Cause.KILLED, Cause.STALLED)
+RETRIED_CAUSES = (
+    *_CHANCE_CAUSES,
+    Cause.OUT_OF_MEMORY,
+    Cause.RESCUED,
+    Cause.SHARED_MEMORY_FULL,
+    Cause.GPU_OUT_OF_MEMORY,
+    Cause.COLLECTIVE_TIMEOUT,
+    Cause.CRASH,
+    Cause.BAD_CHECKPOINT,
+    Cause.HOOK_FAILED,
+)
+EARLY_STOP_OFF = FEATURE_OFF_PREFIX + "stopping ahead of the kernel"
+
+_FAST_FAILURE_S = 120
+_BACK_OFF_S = (0, 1, 4, 15, 60, 300)
+_RESCUES_ARE_CHEAP_AFTER_S = 1800  # of an attempt; a large job takes minutes to restart
+_TAKEN_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -19,32 +38,81 @@ class Situation:
     retries_without_progress: int  # made since the last newer checkpoint
     retries_allowed: int
     obstacle: str | None = None  # why a restart would be unsafe
+    table: Table = field(default_factory=Table)
+    sign: str | None = None
+    lasted_s: float = 0.0
+    memory_came_back: bool = False  # another program had taken it
+    can_fall_back: bool = False  # to the checkpoint before the one that would not load
+    failed_feature: str | None = None
 
 
 @dataclass(frozen=True)
 class Decision:
     retry: bool
-    change: Change | None = None
+    changes: tuple[Change, ...] = ()
     reason: str | None = None  # for stopping after a cause that is normally retried
+    delay_s: float = 0.0
+
+
+def _changes(situation: Situation) -> tuple[Change, ...]:
+    cause, adjustments = situation.cause, situation.adjustments
+    if cause == Cause.HOOK_FAILED:
+        name = f"{FEATURE_OFF_PREFIX}{situation.failed_feature}"
+        return (
+            () if name in adjustments else (Change(name, 1, f"without {situation.failed_feature}"),)
+        )
+    is_rescue = cause == Cause.RESCUED
+    if situation.memory_came_back or (
+        is_rescue and situation.lasted_s > _RESCUES_ARE_CHEAP_AFTER_S
+    ):
+        return ()
+    changes = situation.table.next_changes(
+        Cause.OUT_OF_MEMORY if is_rescue else cause,
+        situation.phases,
+        situation.usage,
+        adjustments,
+        only_harmless=is_rescue and situation.made_progress,
+    )
+    is_untried = situation.sign == Sign.NO_TIME_TO_SAVE and EARLY_STOP_OFF not in adjustments
+    if is_untried and not changes and not situation.made_progress:  # it might just have fitted
+        return (Change(EARLY_STOP_OFF, 1, "leaving the last 2% below the limit to the job"),)
+    return changes
+
+
+def _why_it_would_end_the_same(situation: Situation) -> str | None:
+    if situation.cause == Cause.BAD_CHECKPOINT:
+        return None if situation.can_fall_back else "there is no other checkpoint worth trying"
+    if situation.cause in _CHANCE_CAUSES or situation.made_progress or situation.memory_came_back:
+        return None
+    return "no remedy is left, and the same attempt would end the same way"
 
 
 def decide(situation: Situation) -> Decision:
     if situation.cause not in RETRIED_CAUSES:
         return Decision(retry=False)
-    change = None
-    if situation.cause == Cause.OUT_OF_MEMORY:
-        change = next_change(situation.phases, situation.usage, situation.adjustments)
-        if change is None and not situation.made_progress:
-            reason = "no remedy is left, and the same attempt would end the same way"
-            return Decision(retry=False, reason=reason)
-    if situation.obstacle:
-        return Decision(retry=False, change=change, reason=situation.obstacle)
-    if situation.retries_allowed == 0:
-        return Decision(retry=False, change=change, reason="--retries or --max_restarts is 0")
-    if situation.retries_without_progress >= situation.retries_allowed:
+    changes = _changes(situation)
+    reason = None if changes else _why_it_would_end_the_same(situation)
+    reason = reason or situation.obstacle
+    if not reason and situation.retries_allowed == 0:
+        reason = "--retries or --max_restarts is 0"
+    if not reason and situation.retries_without_progress >= situation.retries_allowed:
         reason = (
             f"the {situation.retries_allowed} allowed in a row without a newer checkpoint are "
             "used up; --retries allows more"
         )
-        return Decision(retry=False, change=change, reason=reason)
-    return Decision(retry=True, change=change)
+    if reason:
+        return Decision(retry=False, changes=changes, reason=reason)
+    is_fast_repeat = not changes and situation.lasted_s < _FAST_FAILURE_S
+    repeats = min(situation.retries_without_progress, len(_BACK_OFF_S) - 1)
+    return Decision(retry=True, changes=changes, delay_s=_BACK_OFF_S[repeats] * is_fast_repeat)
+
+
+def bytes_to_wait_for(
+    first_ceiling_bytes: int, last_ceiling_bytes: int, peak_bytes: int
+) -> int | None:
+    """How much must be free again, if another program took RAM that the attempt began with."""
+    if last_ceiling_bytes > first_ceiling_bytes * (1 - _TAKEN_SHARE):
+        return None
+    return int(
+        min(first_ceiling_bytes * (1 - _TAKEN_SHARE / 2), 2 * max(peak_bytes, last_ceiling_bytes))
+    )

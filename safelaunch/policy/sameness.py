@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from safelaunch.policy.remedies import LOADER_WORKERS
+from safelaunch.policy.loader_remedies import LOADER_PERSISTENCE, LOADER_WORKERS
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.protocol.training import Trait
 
@@ -26,6 +26,12 @@ _REASONS = {
     Trait.CPU_ADAM: "DeepSpeed's offloaded optimizer resumes with a small drift",
     Trait.FSDP1: "FSDP1's resume has not been shown to be exact",
 }
+_REASONS_BY_REMEDY = {
+    LOADER_PERSISTENCE: "loader workers that start anew for each epoch draw other random numbers",
+    "stream_workers": "fewer workers read an iterable data set in another order",
+    "data_processes": "fewer processes may have grouped and packed the data differently",
+    "micro_batch": "a smaller micro-batch changes rounding and random draws",
+}
 # These still matter when no step is left to take.
 _AFTER_THE_LAST_STEP = (Trait.CALLBACK_STATE, Trait.OWN_RESUME_CODE, Trait.UNSEEN_SAVE)
 
@@ -42,7 +48,13 @@ def differences(recorded: Mapping[str, str], now: Mapping[str, str]) -> list[str
 
 
 def why_draws_differ(traits: Collection[str], adjustments: Adjustments) -> list[str]:
-    """Why the data's random draws are not those of an undisturbed run."""
+    """Why the batches and random draws are not those of an undisturbed run."""
+    return _why_data_draws_differ(traits, adjustments) + [
+        reason for name, reason in _REASONS_BY_REMEDY.items() if name in adjustments
+    ]
+
+
+def _why_data_draws_differ(traits: Collection[str], adjustments: Adjustments) -> list[str]:
     if Trait.RANDOM_DATA in traits:
         subject = "a random collator or data set draws other numbers"
     elif Trait.UNPROBED_DATA in traits:

@@ -17,6 +17,7 @@ class Welcome(Message):
     seed: int
     adjustments: dict[str, int]
     lifeline: str | None  # a FIFO whose only writer is the supervisor
+    slot: int | None = None  # on the board
 
 
 class RankInfo(Message):
@@ -33,6 +34,7 @@ class Raised(Message):
 
     type_name: str
     text: str
+    was_loading_checkpoint: bool = False
 
 
 class FeatureFailed(Message):
@@ -40,6 +42,12 @@ class FeatureFailed(Message):
 
     feature: str
     error: str
+
+
+class Uses(Message):
+    """How much the rank now uses of things that a remedy can change, by `Usage`'s field names."""
+
+    amounts: dict[str, int]
 
 
 class Goodbye(Message):

@@ -46,6 +46,9 @@ class LoaderStarts(Message):
     workers: int
     prefetch: int
     fewest_workers: int  # equal to `workers` where the data's order depends on them
+    is_iterable: bool = False
+    is_persistent: bool = False
+    pins: bool = False
 
 
 class TrainBegins(Message):
@@ -100,7 +103,8 @@ class SaveBegins(Message):
     key: str  # the same on every rank that takes part
     path: str
     step: int
-    is_private: bool = False  # an end state that the supervisor asked for
+    is_private: bool = False  # the supervisor asked for it
+    is_rescue: bool = False
 
 
 class AboutToRotate(Message):
@@ -124,7 +128,7 @@ class SaveSealed(Message):
     """Request: the script has added what it adds after a save. Answer: Proceed."""
 
     key: str
-    after_step: bool = False  # then any rank that takes part has begun this save
+    at_next_step: bool = False  # then any rank that takes part has begun this save
     callbacks: dict[str, Any] = {}
 
 

@@ -62,7 +62,7 @@ class CallEndDesk:
         if not saves or saves[0].step != message.step:
             return
         best = None
-        if message.best_checkpoint and not saves[0].is_private:
+        if message.best_checkpoint and not saves[0].is_end_state:
             best = next((save for save in saves if save.path == message.best_checkpoint), None)
             if best is None:
                 return

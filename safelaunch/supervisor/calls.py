@@ -122,6 +122,8 @@ class CallDesk:
             return _Start(started_from, started_from)
         save, path = found
         vault.keep(save)
+        if save.is_rescue:
+            self._run.outputs.put_back_leftovers()
         if save.is_adopted:
             return _Start(started_from, path)
         if was_paused(history, save):
@@ -150,7 +152,7 @@ class CallDesk:
         run, save = self._run, start.save
         which = f"train() call {call + 1}" if len(run.history.calls) > 1 else "training"
         if message.cannot_resume:
-            run.say(f"a retry would start this training again: {message.cannot_resume}")
+            run.say(f"after a sudden kill, a retry would start again: {message.cannot_resume}")
         if save is None:
             if reasons := sameness.why_draws_differ(message.traits, self._adjustments()):
                 run.say(f"{which} may differ from a plain launch: {reasons[0]}")

@@ -1,6 +1,7 @@
 """Routes each message of an attempt to the part that answers it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedies import merged
@@ -8,6 +9,7 @@ from safelaunch.policy.remedy import Adjustments, Usage
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.loading import WantToLoad
 from safelaunch.protocol.process import RankInfo
+from safelaunch.protocol.rescue import AtTarget, MayStop
 from safelaunch.protocol.training import (
     AboutToRotate,
     LoadState,
@@ -28,14 +30,18 @@ from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.loops import LoopDesk
 from safelaunch.supervisor.notes import NoteDesk
 from safelaunch.supervisor.planning import Planner
+from safelaunch.supervisor.rescue import Rescue
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.saves import SaveDesk
 from safelaunch.supervisor.server import Rank
+from safelaunch.supervisor.usage import UsageDesk
 
 MANY_NODES = "the job spans several nodes, which cannot yet agree on a checkpoint"
 _RESUME_REQUESTS = (
     AboutToRotate
+    | AtTarget
     | LoadState
+    | MayStop
     | LoopBegins
     | SaveBegins
     | SaveEnded
@@ -71,10 +77,14 @@ class Desks:
         self._calls = CallDesk(run, adjustments_now)
         self.engines = EngineDesk(run, adjustments_now, headroom_bytes)
         self.notes = NoteDesk(run, self._calls)
+        self.uses = UsageDesk()
+        self.rescue = Rescue(run, roster, self._calls, roster.board)
         self._handlers = [
             roster.handle,
             planner.handle,
             self.notes.handle,
+            self.uses.handle,
+            self.rescue.handle,
             self._calls.handle,
             CallEndDesk(run, self._calls, is_memory_tight).handle,
             SaveDesk(run.journal, run.vault, self._calls, run.say).handle,
@@ -127,15 +137,10 @@ class Desks:
         return None
 
     def usage(self) -> Usage:
-        loaders = self.notes.loaders
-        reducible = [loader for loader in loaders if loader.workers > loader.fewest_workers]
-        largest = max(reducible, key=lambda loader: loader.workers, default=None)
-        return Usage(
+        return replace(
+            self.uses.usage(),
             engine=self.engines.usage(),
             copy_bytes=self._copy_bytes,
             unshared_copies=self.loads.unshared_copies,
             concurrent_loads=self.loads.concurrent_loads,
-            prefetch=max((loader.prefetch for loader in loaders), default=0),
-            loader_workers=largest.workers if largest else 0,
-            fewest_loader_workers=largest.fewest_workers if largest else 0,
         )

@@ -39,7 +39,7 @@ def edits_since(run: RunContext, save: Saved) -> list[str]:
 def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> list[str]:
     """Journal the call. Raises if resuming `checkpoint` would change the training.
 
-    Returns the differences that the user has accepted with --resume.
+    Returns the differences that the user has accepted with --resume, or with a remedy.
     """
     history = run.history
     recorded = history.calls.get(now.call, {}).get(now.rank)
@@ -49,7 +49,9 @@ def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> l
         # A new folder alone may be a timestamp. With a new variable, it is another experiment.
         changed = _variables_changed_since(run, recorded.time_s)
         found += [f"${name} has changed, and so has the output folder" for name in changed]
-    if found and checkpoint and not (run.settings.resume and is_from_earlier_launch):
+    is_own_remedy = recorded is not None and recorded.time_s < history.own_remedy_s
+    is_asked_for = run.settings.resume if is_from_earlier_launch else is_own_remedy
+    if found and checkpoint and not is_asked_for:
         more = len(found) - _MOST_DIFFERENCES_SHOWN
         lines = [
             f"not resuming from {shown(checkpoint)}: this is not the job that saved it",

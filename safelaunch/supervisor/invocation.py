@@ -1,17 +1,21 @@
 """The command line and environment of one attempt."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import find_launcher
+from safelaunch.policy.own_remedies import OWN_PREFIX, OwnRemedy
+from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.tuning_remedies import ALLOCATOR
 from safelaunch.protocol import (
     ATTEMPT_VARIABLE,
     CHECKPOINT_VARIABLE,
     RANK_VARIABLE,
     RUNTIME_DIR_VARIABLE,
 )
+from safelaunch.sizes import KIB
 
 _BOOT_FOLDER = Path(__file__).parents[1] / "agent" / "boot"
 
@@ -24,6 +28,18 @@ def launcher_argv(command: Command, *, restarts_are_ours: bool) -> list[str]:
     if "max_restarts" in command.options and not restarts_are_ours:
         words.append(f"--max_restarts={command.options['max_restarts']}")
     return [*words, *command.launcher_args, command.script]
+
+
+def with_remedies(
+    argv: list[str], environ: dict[str, str], adjustments: Adjustments, own: Sequence[OwnRemedy]
+) -> tuple[list[str], dict[str, str]]:
+    """Applies those that must be in place when a process starts."""
+    if threshold_kib := adjustments.get(ALLOCATOR):
+        environ = {"MALLOC_MMAP_THRESHOLD_": str(threshold_kib * KIB)} | environ
+    for remedy in own:
+        if OWN_PREFIX + remedy.name in adjustments:
+            argv, environ = [*argv, *remedy.args], environ | dict(remedy.env)
+    return argv, environ
 
 
 def job_environment(

@@ -1,4 +1,4 @@
-"""What the ranks report in passing: folders, loaders, tracker runs and lines for the user."""
+"""What the ranks report in passing: folders, tracker runs and lines for the user."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 from safelaunch.policy.records import TrackerRun
 from safelaunch.protocol import Message, Notice, Phase, Proceed
 from safelaunch.protocol.training import (
-    LoaderStarts,
     ModelSaved,
     OutputFolder,
     TrackerOpened,
@@ -20,7 +19,6 @@ from safelaunch.supervisor.server import Rank
 
 class NoteDesk:
     def __init__(self, run: RunContext, calls: CallDesk) -> None:
-        self.loaders: set[LoaderStarts] = set()
         self.model_folder: str | None = None
         self._run = run
         self._calls = calls
@@ -31,8 +29,6 @@ class NoteDesk:
         match message:
             case Notice():
                 run.say(message.text)
-            case LoaderStarts():
-                self.loaders.add(message)
             case ModelSaved() if rank.number == 0:
                 self.model_folder = message.path
             case OutputFolder():

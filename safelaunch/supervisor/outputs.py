@@ -80,6 +80,13 @@ class Outputs:
                     return False
         return self._history.is_during_attempt(birth_time_s(path) or status.st_mtime)
 
+    def put_back_leftovers(self) -> None:
+        """A resume from a rescue checkpoint goes on with the logs that the folder held."""
+        for record in self._history.set_aside:
+            if record.is_leftover:
+                shelf.move_back(Path(record.to, Path(record.path).name), Path(record.path))
+                shelf.remove_if_empty(Path(record.to), Path(record.to).parent)
+
     def clear_leftovers(self, good_checkpoints: Collection[str]) -> list[str]:
         """Move aside what the attempt made in folders with no checkpoint: scripts refuse those."""
         history = self._history
@@ -103,7 +110,7 @@ class Outputs:
                     label = f"attempt-{self._history.attempts}"
                     target = shelf.set_aside(folder, names, shelves, label)
                     for each in names:
-                        self._journal.append(SetAside(str(folder / each), str(target), False))
+                        self._journal.append(SetAside(str(folder / each), str(target), False, True))
                     lines.append(f"what it left in {shown(folder)} is moved to {shown(target)}")
             except OSError as error:
                 lines.append(f"what it left in {shown(folder)} cannot be moved ({error.strerror})")

@@ -3,14 +3,17 @@
 import hashlib
 import time
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch.host import processes
 from safelaunch.policy.diagnose import Failure
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.protocol import Message, Progress
+from safelaunch.protocol import Message, Phase, Progress
+from safelaunch.protocol.board import BOARD_NAME, SLOTS, Board
 from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, RankInfo, Welcome
+from safelaunch.protocol.rescue import stack_file_name
 from safelaunch.supervisor.lifelines import Lifelines
 from safelaunch.supervisor.server import Rank
 
@@ -23,6 +26,8 @@ class _Life:
     ended_s: float | None = None  # when it raised, said goodbye or vanished
     exception: str | None = None
     said_goodbye: bool = False
+    was_loading_checkpoint: bool = False
+    slot_index: int | None = None
 
 
 class Roster:
@@ -31,9 +36,15 @@ class Roster:
         run_seed: int,
         adjustments: Adjustments,
         launcher_is_the_job: bool,
-        lifelines: Lifelines,
+        runtime_folder: Path,
     ) -> None:
-        self._lifelines = lifelines
+        self._folder = runtime_folder
+        self._lifelines = Lifelines(runtime_folder)
+        self.board: Board | None = None
+        with suppress(OSError):
+            self.board = Board(str(runtime_folder / BOARD_NAME), create=True)
+        self._free_slots = list(range(SLOTS)) if self.board else []
+        self._ranks: list[Rank] | None = None
         self.launcher_pid = 0
         self.statuses: dict[int, int] = {}
         self._run_seed = run_seed
@@ -47,16 +58,15 @@ class Roster:
             case Progress():
                 rank.phase = message.phase
                 rank.step = rank.step if message.step is None else message.step
+                rank.beats += rank.slot is None
             case Hello():
-                rank.pid, rank.parent_pid = message.pid, message.parent_pid
-                lifeline = self._lifelines.open()
-                self._lives[rank] = _Life(lifeline)
-                seed = self._seed_for(message.local_rank)
-                rank.answer(Welcome(seed, dict(self._adjustments), str(lifeline or "") or None))
+                rank.answer(self._welcome(rank, message))
             case RankInfo():
-                rank.info = message
+                rank.info, self._ranks = message, None
             case Raised():
-                self._end(rank).exception = f"{message.type_name}: {message.text}"
+                life = self._end(rank)
+                life.exception = f"{message.type_name}: {message.text}"
+                life.was_loading_checkpoint = message.was_loading_checkpoint
             case Goodbye():
                 self._end(rank).said_goodbye = True
             case ChildExited():
@@ -64,6 +74,42 @@ class Roster:
             case _:
                 return False
         return True
+
+    def _welcome(self, rank: Rank, hello: Hello) -> Welcome:
+        rank.pid, rank.parent_pid = hello.pid, hello.parent_pid
+        life = self._lives[rank] = _Life(self._lifelines.open())
+        self._ranks = None
+        if self.board and self._free_slots:
+            life.slot_index = self._free_slots.pop()
+            rank.slot = self.board.slot(life.slot_index)
+            rank.slot.clear()
+        lifeline = str(life.lifeline) if life.lifeline else None
+        return Welcome(
+            self._seed_for(hello.local_rank), dict(self._adjustments), lifeline, life.slot_index
+        )
+
+    def read_board(self) -> None:
+        for rank in self.ranks():
+            if slot := rank.slot:
+                rank.step = slot.steps_plus_one - 1 if slot.steps_plus_one else rank.step
+                rank.boundaries, rank.beats = slot.boundaries, slot.beats
+
+    def boundaries(self) -> int:
+        """The most that any live rank has passed."""
+        return max((rank.boundaries for rank in self.ranks() if rank.is_connected), default=0)
+
+    def is_finishing(self) -> bool:
+        return {rank.phase for rank in self.ranks()} == {Phase.FINAL} and not self.failures()
+
+    def processes_with(self, pid: int) -> list[Rank]:
+        return [each for each in self._lives if each.pid == pid and each.is_connected]
+
+    def close(self) -> None:
+        self._lifelines.close()
+        if self.board:
+            self.board.close()
+        for path in self._folder.glob(stack_file_name("*")):
+            path.unlink(missing_ok=True)
 
     def _seed_for(self, local_rank: int | None) -> int:
         """Counted, so that a shell script's second training gets another seed than its first."""
@@ -78,6 +124,10 @@ class Roster:
 
     def drop(self, rank: Rank) -> None:
         life = self._end(rank)
+        self.read_board()
+        rank.slot = None
+        if life.slot_index is not None:
+            self._free_slots.insert(0, life.slot_index)
         if processes.is_running(rank.pid):  # it is finishing, or has become another program
             life.said_goodbye = True
             return
@@ -88,6 +138,11 @@ class Roster:
 
     def ranks(self) -> list[Rank]:
         """The latest process of each rank. Until one says so, the job's top Python processes."""
+        if self._ranks is None:
+            self._ranks = self._find_ranks()
+        return self._ranks
+
+    def _find_ranks(self) -> list[Rank]:
         ranks = [rank for rank in self._lives if rank.info]
         if not ranks:
             job = [
@@ -118,6 +173,7 @@ class Roster:
             status=self.statuses.get(rank.pid),
             exception=life.exception,
             said_goodbye=life.said_goodbye,
+            was_loading_checkpoint=life.was_loading_checkpoint,
         )
 
     def failures(self) -> tuple[Failure, ...]:

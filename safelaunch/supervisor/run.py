@@ -8,19 +8,20 @@ from safelaunch.job.command import Command
 from safelaunch.policy import records, remedies
 from safelaunch.policy.continuation import DELIBERATE_ENDINGS
 from safelaunch.policy.diagnose import Cause, cause_of_stop
-from safelaunch.policy.outcome import Outcome, advice, explain
+from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import LOOP_CALL, Saved
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.policy.restart import obstacle_to_restart
-from safelaunch.policy.retry import RETRIED_CAUSES, Decision, Situation, decide
+from safelaunch.policy.retry import Decision
 from safelaunch.policy.script import with_resume_flag
-from safelaunch.settings import DEFAULT_RETRIES
-from safelaunch.supervisor.attempt import Attempt, Machinery
+from safelaunch.policy.verdicts import advice, explain
+from safelaunch.supervisor.attempt import Attempt
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.invocation import job_environment, launcher_argv
+from safelaunch.supervisor.invocation import job_environment, launcher_argv, with_remedies
+from safelaunch.supervisor.machinery import Machinery
+from safelaunch.supervisor.retrying import Retrier
 from safelaunch.supervisor.settling import Settler
 from safelaunch.supervisor.unseen import record_unseen_saves
-from safelaunch.supervisor.vault import shown
+from safelaunch.supervisor.vault import shown, shown_save
 
 
 class Supervisor:
@@ -36,31 +37,38 @@ class Supervisor:
         self._machinery = machinery
         self._command = command
         self._environ = environ
-        self._retries_without_progress = 0
+        self._table = run.settings.remedy_table
+        self._retrier = Retrier(run, command, machinery.signals)
 
     def supervise(self, planned: Adjustments) -> int:
         """Run attempts until one ends the launch. Returns the exit status."""
-        adjustments = remedies.merged(planned, self._history.adjustments)
-        changes = remedies.describe(adjustments)
+        adjustments = self._table.permitted(remedies.merged(planned, self._history.adjustments))
+        changes = self._table.describe(adjustments)
         if self._history.attempts:
             self._take_over()
         while True:
             progress_before = self._history.progress()
             outcome = self._attempt(adjustments, changes)
-            lines = explain(outcome)
-            if outcome.diagnosis.cause != Cause.SUCCESS:
-                lines += self._settle()
+            settled = self._settle() if outcome.diagnosis.cause != Cause.SUCCESS else []
+            if lines := explain(outcome) + settled:
+                self._run.report("\n".join(lines))
             adjustments = remedies.merged(adjustments, self._machinery.planner.late_adjustments)
-            decision = self._decide(
-                outcome, adjustments, self._history.progress() > progress_before
-            )
-            changes = [decision.change.text] if decision.change else []
+            has_progressed = self._history.progress() > progress_before
+            decision = self._retrier.decide(outcome, adjustments, has_progressed)
+            changes = [change.text for change in decision.changes]
             adjustments = self._record_end(outcome, adjustments, decision)
             if not decision.retry:
-                return self._finish(outcome, decision, lines)
-            self._run.report("\n".join(lines + self._clear()))
-            if stop_signal := self._machinery.signals.pending_stop():
+                return self._finish(outcome, decision, adjustments)
+            if stop_signal := self._prepare_retry(decision.delay_s):
                 return self._stop_between_attempts(stop_signal)
+
+    def _prepare_retry(self, delay_s: float) -> int | None:
+        """Returns a signal that has told us to stop instead."""
+        for line in self._clear():
+            self._run.say(line)
+        if delay_s:
+            self._run.say(f"failures are coming fast: waiting {delay_s:g} s")
+        return self._retrier.wait(delay_s)
 
     def _take_over(self) -> None:
         """Tidy up after an earlier launch, whose supervisor may have been killed."""
@@ -73,15 +81,17 @@ class Supervisor:
         latest = self._own(run.vault.latest_good())
         handed = self._own(run.vault.newest_good(LOOP_CALL))
         number = history.attempts + 1
-        start = f"resumes from {shown(latest[1])}" if latest else "starts from the beginning"
-        if latest and latest[0].is_private:
-            start = "resumes from the state in which train() ended"
+        start = f"resumes from {shown_save(*latest)}" if latest else "starts from the beginning"
         if number > 1:
             run.say(", ".join([f"attempt {number} {start}", *changes]))
         elif changes:
             run.say(f"to make it fit: {', '.join(changes)}")
         checkpoint = latest[1] if latest else None
-        run.journal.append(records.AttemptBegan(adjustments, changes, checkpoint))
+        run.journal.append(
+            records.AttemptBegan(
+                adjustments, changes, checkpoint, number, latest[0].step if latest else None
+            )
+        )
         script_args = list(self._command.script_args)
         if handed:
             run.vault.keep(handed[0])
@@ -93,6 +103,7 @@ class Supervisor:
         seed = history.opened.seed if history.opened else 0
         runtime_folder = self._machinery.runtime.folder
         environ = job_environment(self._environ, runtime_folder, number, seed, checkpoint)
+        argv, environ = with_remedies(argv, environ, adjustments, self._table.own)
         self._machinery.containment.begin_attempt(adjustments)
         return Attempt(run, self._machinery, adjustments, handed).run(argv, environ)
 
@@ -108,48 +119,25 @@ class Supervisor:
     def _clear(self) -> list[str]:
         if self._history.stood_back:
             return []
-        newest = map(self._run.vault.newest_good, self._history.calls_with_saves())
-        folders = [save.path for save, _ in filter(None, newest) if not save.is_private]
-        return self._run.outputs.clear_leftovers(folders)
-
-    def _decide(self, outcome: Outcome, adjustments: dict[str, int], progressed: bool) -> Decision:
-        if outcome.diagnosis.cause not in RETRIED_CAUSES:  # spares verifying the checkpoints
-            return Decision(retry=False)
-        run = self._run
-        self._retries_without_progress = 0 if progressed else self._retries_without_progress
-        retries = run.settings.retries
-        if retries is None and str(self._command.options.get("max_restarts")).isdecimal():
-            retries = int(self._command.options["max_restarts"])
-        obstacle = obstacle_to_restart(
-            self._history,
-            run.hints,
-            is_in_view=outcome.is_in_view,
-            has_unrecorded_checkpoint=run.outputs.has_unrecorded_checkpoint(),
-            has_good_checkpoint=run.vault.latest_good() is not None,
-            has_checkpoint_dir=run.settings.checkpoint_dir is not None,
-            retries_were_asked_for=retries is not None,
+        newest = list(
+            filter(None, map(self._run.vault.newest_good, self._history.calls_with_saves()))
         )
-        decision = decide(
-            Situation(
-                cause=outcome.diagnosis.cause,
-                phases=outcome.phases,
-                usage=outcome.usage,
-                adjustments=adjustments,
-                made_progress=progressed,
-                retries_without_progress=self._retries_without_progress,
-                retries_allowed=DEFAULT_RETRIES if retries is None else retries,
-                obstacle=obstacle,
+        folders = [save.path for save, _ in newest if not save.is_private]
+        if any(
+            save.is_rescue for save, _ in newest
+        ):  # beside it may lie saves of the weights alone
+            folders += filter(
+                os.path.exists,
+                (each.path for each in self._history.saves.values() if not each.is_private),
             )
-        )
-        self._retries_without_progress += 1
-        return decision
+        return self._run.outputs.clear_leftovers(folders)
 
     def _record_end(
         self, outcome: Outcome, adjustments: dict[str, int], decision: Decision
     ) -> dict[str, int]:
         """Returns the adjustments for the next attempt, of this launch or a later one."""
-        change, blamed = decision.change, outcome.diagnosis.blamed
-        upcoming = adjustments | ({change.name: change.value} if change else {})
+        blamed, unloadable = outcome.diagnosis.blamed, self._retrier.unloadable_save(outcome)
+        upcoming = adjustments | {change.name: change.value for change in decision.changes}
         record = records.AttemptEnded(
             cause=outcome.diagnosis.cause,
             phase=blamed.phase if blamed else None,
@@ -159,34 +147,41 @@ class Supervisor:
             adjustments=adjustments
             | ({remedies.SHARE_WEIGHTS: 1} if outcome.shared_weights else {}),
             next_adjustments=upcoming,
+            sign=outcome.diagnosis.sign,
+            limit_bytes=outcome.limit.bytes,
+            limit_source=outcome.limit.source,
+            shortfall_bytes=outcome.usage.shortfall_bytes,
+            last_step=max(filter(None, outcome.step_by_rank.values()), default=None),
+            unloadable_save=unloadable.serial if unloadable and decision.retry else None,
         )
         self._run.journal.append(record)
         return upcoming
 
-    def _finish(self, outcome: Outcome, decision: Decision, lines: list[str]) -> int:
+    def _finish(self, outcome: Outcome, decision: Decision, adjustments: Adjustments) -> int:
         run, cause = self._run, outcome.diagnosis.cause
+        lines = []
         if cause == Cause.SUCCESS:
             run.vault.release_all()
             if self._history.attempts > 1:
-                where = (
-                    f"; the final model is in {shown(outcome.model_folder)}"
-                    if outcome.model_folder
-                    else ""
-                )
+                folder = outcome.model_folder
+                where = f"; the final model is in {shown(folder)}" if folder else ""
                 lines.append(f"finished in attempt {self._history.attempts}{where}")
         else:
             if decision.reason:
                 lines.append(f"not retrying: {decision.reason}")
+            lines += advice(outcome) + self._table.offers(
+                cause, outcome.phases, outcome.usage, adjustments
+            )
             if cause == Cause.OUT_OF_MEMORY:
-                lines.append(advice(outcome))
                 lines += self._machinery.containment.swap_advice(outcome)
-            if cause != Cause.DIFFERENT_JOB and (latest := self._own(run.vault.latest_good())):
+            is_continuable = cause not in (Cause.DIFFERENT_JOB, Cause.BAD_CHECKPOINT)
+            if is_continuable and (latest := self._own(run.vault.latest_good())):
                 how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
-                lines.append(f"{how} continues from {shown(latest[1])}")
+                lines.append(f"{how} continues from {shown_save(*latest)}")
             run.vault.release_spare_twins()
         run.journal.append(records.LaunchEnded(cause))
         if lines:
-            run.report("\n".join(lines))
+            (run.report if cause == Cause.SUCCESS else run.say)("\n".join(lines))
         return outcome.exit_status
 
     def _stop_between_attempts(self, stop_signal: int) -> int:

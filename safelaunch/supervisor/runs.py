@@ -105,7 +105,7 @@ def _retire(journal: Journal, say: Callable[[str], None]) -> None:
     if journal.history.outcome is None:  # it crashed before it could tidy up
         for line in Settler(journal, vault).settle():
             say(line)
-    vault.release_all()
+    vault.release_all(keep_rescue=True)
     journal.close()
 
 

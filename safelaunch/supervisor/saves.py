@@ -38,9 +38,10 @@ class _Save:
     sealed_ranks: set[int] = field(default_factory=set)
     unlinked: dict[str, Path] = field(default_factory=dict)
     is_private: bool = False
+    is_rescue: bool = False
     times_before: dict[str, float] = field(default_factory=dict)  # of the files in rank 0's folder
     engine_wrote: set[str] = field(default_factory=set)
-    rescued: Path | None = None  # links to its files, made before the Trainer's rotation
+    sheltered: Path | None = None  # links to its files, made before the Trainer's rotation
     record: Saved | None = None
 
     def changed_files(self) -> set[str]:
@@ -50,11 +51,11 @@ class _Save:
     def whole_copy(self) -> Path:
         """Rotation by number deletes a new checkpoint at once, if a higher one lies beside it."""
         path = Path(self.paths[0])
-        if self.rescued is None or (path / "trainer_state.json").exists():
+        if self.sheltered is None or (path / "trainer_state.json").exists():
             return path
         with suppress(OSError):  # what other ranks have written since
-            shelf.mirror(path, self.rescued, state_files(path))
-        return self.rescued
+            shelf.mirror(path, self.sheltered, state_files(path))
+        return self.sheltered
 
     def manifest(self, path: Path) -> Manifest:
         """In a folder that the script may use for other things, only what belongs to the save."""
@@ -85,7 +86,7 @@ class SaveDesk:
             self._begin(rank, key, message)
         elif isinstance(message, AboutToRotate):
             if rank.number == 0 and (save := self._saves.get(key)):
-                save.rescued = self._vault.rescue_from_rotation(Path(save.paths[0]))
+                save.sheltered = self._vault.shelter_from_rotation(Path(save.paths[0]))
         elif save := self._saves.get(key):
             save.callbacks[rank.number] = message.callbacks
             if isinstance(message, SaveEnded):
@@ -94,7 +95,7 @@ class SaveDesk:
                     self._rank_0_ends(save)
             else:
                 save.sealed_ranks.add(rank.number)
-                if message.after_step:
+                if message.at_next_step:
                     save.expected_ranks = len(save.paths)
             self._advance(key, save, rank.world_size)
         rank.answer(Proceed())
@@ -112,7 +113,7 @@ class SaveDesk:
         is_new_path = message.path not in save.paths.values()
         save.paths[rank.number] = message.path
         save.expected_ranks = max(save.expected_ranks, len(save.paths))
-        save.is_private = message.is_private
+        save.is_private, save.is_rescue = message.is_private, message.is_rescue
         if rank.number == 0:
             save.times_before = file_times(Path(message.path))
         if not is_new_path:
@@ -170,8 +171,8 @@ class SaveDesk:
                 )
         elif self._journal.history.candidates(save.call)[0].serial == record.serial:
             self._vault.keep(save.record, copy)
-        if save.rescued:
-            shelf.remove(save.rescued.parent)
+        if save.sheltered:
+            shelf.remove(save.sheltered.parent)
 
     def _first_record(self, save: _Save, path: Path, world_size: int) -> Saved:
         # Each rank makes its own timestamp for the output folder, and a second may pass.
@@ -193,6 +194,7 @@ class SaveDesk:
             files={},
             boot_id=boot_id(),
             is_private=save.is_private,
+            is_rescue=save.is_rescue,
             is_last=save.endings[0].is_last,
             epoch_end_pending=save.endings[0].epoch_end_pending,
             traits=tuple(sorted(traits)),

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.protocol import REQUEST_MARK, Message, Phase, Proceed, decode, encode
+from safelaunch.protocol.board import Slot
 from safelaunch.protocol.process import RankInfo
 
 _ANSWER_TIMEOUT_S = 5  # only a stopped process leaves its socket's buffer full
@@ -22,6 +23,8 @@ class Rank:
         self.info: RankInfo | None = None
         self.phase = Phase.DATA
         self.step: int | None = None
+        self.slot: Slot | None = None
+        self.boundaries = self.beats = 0
         self.is_connected = True
         self.awaits_answer = False
         self.unread = b""

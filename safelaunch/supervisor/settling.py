@@ -28,7 +28,7 @@ class Settler:
         if history.stood_back:
             return lines
         for began in list(history.unfinished.values()):
-            shelf.remove(self._vault.rescue_slot(Path(began.path)))
+            shelf.remove(self._vault.rotation_slot(Path(began.path)))
             lines += self._clear_torn(began)
         for call in history.calls_with_saves()[:1]:
             for save in history.candidates(call):
@@ -44,6 +44,7 @@ class Settler:
         path = Path(began.path)
         if began.is_private:
             shelf.remove(path)
+            shelf.remove_if_empty(*path.parents[:3])
         if not path.exists():
             return []
         times = file_times(path)

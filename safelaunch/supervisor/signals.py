@@ -22,8 +22,10 @@ class Signals:
         self._watched = {each for each in watched if signal.getsignal(each) != signal.SIG_IGN}
         signal.pthread_sigmask(signal.SIG_BLOCK, self._watched)
 
-    def pending_stop(self) -> int | None:
-        return next((int(each) for each in STOP_SIGNALS if each in signal.sigpending()), None)
+    def wait_for_stop(self, timeout_s: float) -> int | None:
+        """Between attempts, where every signal that we watch means stop."""
+        info = signal.sigtimedwait(self._watched, timeout_s)
+        return info.si_signo if info else None
 
     def take(self) -> Iterator[Received]:
         while info := signal.sigtimedwait(self._watched, 0):

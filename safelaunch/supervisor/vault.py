@@ -29,6 +29,12 @@ def shown(path: Path | str) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
+def shown_save(save: Saved, path: str) -> str:
+    if save.is_rescue:
+        return f"the rescue checkpoint of step {save.step}"
+    return "the state in which train() ended" if save.is_private else shown(path)
+
+
 class Vault:
     def __init__(self, journal: Journal, say: Callable[[str], None]) -> None:
         self._journal = journal
@@ -79,7 +85,7 @@ class Vault:
         return shelves[0] / f".kept-{run_folder.name}"
 
     def keep(self, save: Saved, source: Path | None = None) -> None:
-        """Give the save a twin, and release the twins that this makes needless."""
+        """Give the save a twin, and remove the twins and rescue checkpoints that it supersedes."""
         if save.serial not in self._history.twins and not save.is_private:
             path = Path(save.path)
             twin = self.private_folder(path.parent) / str(save.serial) / path.name
@@ -97,16 +103,26 @@ class Vault:
         for serial in list(self._history.twins):
             if self._history.saves[serial].call == save.call and serial not in wanted:
                 self._release(serial)
+        for other in self._history.saves.values():
+            is_superseded = other.call == save.call and other.serial < save.serial
+            if other.is_rescue and is_superseded and other.serial not in wanted:
+                self._remove_private(other)
 
-    def rescue_slot(self, path: Path) -> Path:
+    @staticmethod
+    def _remove_private(save: Saved) -> None:
+        slot = Path(save.path).parent
+        shelf.remove(slot)
+        shelf.remove_if_empty(slot.parent, slot.parent.parent)
+
+    def rotation_slot(self, path: Path) -> Path:
         return self.private_folder(path.parent) / "rescued"
 
-    def rescue_from_rotation(self, path: Path) -> Path | None:
+    def shelter_from_rotation(self, path: Path) -> Path | None:
         """Links to a save's files so far, if a higher number beside it puts it at risk."""
         step = step_of(path) or 0
         if all((step_of(each) or 0) <= step for each in find_checkpoints(path.parent)):
             return None
-        slot = self.rescue_slot(path)
+        slot = self.rotation_slot(path)
         shelf.remove(slot)
         try:
             shelf.mirror(path, slot / path.name, state_files(path))
@@ -144,18 +160,25 @@ class Vault:
         for serial in list(self._history.twins):
             if not Path(self._history.saves[serial].path).parent.exists():
                 self._release(serial)
+        for save in self._history.saves.values():
+            if (
+                save.is_rescue
+                and not Path(self._history.first_record(save.call).output_folder or ".").exists()
+            ):
+                self._remove_private(save)
 
     def release_spare_twins(self) -> None:
         for serial in list(self._history.twins):
             if self._original_is_good(self._history.saves[serial]):
                 self._release(serial)
 
-    def release_all(self) -> None:
+    def release_all(self, keep_rescue: bool = False) -> None:
         """Nothing will resume this run unasked."""
+        latest = self.latest_good() if keep_rescue else None
         for serial in list(self._history.twins):
             self._release(serial)
         for save in self._history.saves.values():
-            if save.is_private:
-                slot = Path(save.path).parent
-                shelf.remove(slot)
-                shelf.remove_if_empty(slot.parent, slot.parent.parent)
+            if latest and save is latest[0] and save.is_rescue:
+                self._say(f"the last run's rescue checkpoint is left in {shown(save.path)}")
+            elif save.is_private:
+                self._remove_private(save)

@@ -19,6 +19,20 @@ def trainer_job(*shape, start=None, **arguments):
     return [*words, *(["--start", start] if start else []), "--shape", *shape]
 
 
+def strain_job(**arguments):
+    return [harness.JOBS / "strain_job.py", harness.tiny_model(), json.dumps(arguments)]
+
+
+def endings_in(folder):
+    return [each["cause"] for each in harness.journal_records(folder, "attempt_ended")]
+
+
+def in_private_mounts(setup, *command):
+    """`setup` is a shell command that mounts something."""
+    unshare = ["unshare", "--mount", "--propagation", "private"]
+    return [*unshare, "sh", "-c", f'{setup} && exec "$@"', "sh", *command]
+
+
 def made(folder):
     folder.mkdir(exist_ok=True)
     return folder

@@ -7,9 +7,10 @@ import pytest
 
 from safelaunch.sizes import MIB
 from tests import harness
-from tests.e2e.support import DIRECT, made
+from tests.e2e.support import DIRECT, in_private_mounts, made
 
 SHORT_BY_BYTES = 300 * MIB
+KERNEL_ONLY = ["--watchdog", "off"]
 
 
 def demo_job():
@@ -25,7 +26,7 @@ def test_a_job_that_the_kernel_kills_finishes_under_safelaunch(tmp_path, cgroups
     assert (plain.status, plain.oom_kills > 0) == (1, True)
     assert "exitcode: -9" in plain.stderr
 
-    run = harness.safelaunch(demo_job(), ours, limit_bytes=limit_bytes).ok()
+    run = harness.safelaunch([*KERNEL_ONLY, *demo_job()], ours, limit_bytes=limit_bytes).ok()
     first = harness.journal_records(ours, "attempt_ended")[0]
     assert f"rank {first['rank']} ran out of host RAM while training, after step" in run.said
     assert "the limit is that of cgroup" in run.said
@@ -38,7 +39,9 @@ HOG = "import sys; held = [bytes([1]) * 2**20 for _ in range(400)]; print('survi
 
 
 def test_with_no_progress_and_no_remedy_it_stops_with_advice(tmp_path, cgroups):
-    run = harness.safelaunch(["--memory-limit", "100M", "--force", *DIRECT, "-c", HOG], tmp_path)
+    run = harness.safelaunch(
+        [*KERNEL_ONLY, "--memory-limit", "100M", "--force", *DIRECT, "-c", HOG], tmp_path
+    )
     assert (run.status, run.stdout) == (137, "")
     assert "the kernel counted 1 OOM kill" in run.said
     assert "not retrying: no remedy is left" in run.said
@@ -48,7 +51,9 @@ def test_with_no_progress_and_no_remedy_it_stops_with_advice(tmp_path, cgroups):
 
 def test_an_oom_kill_of_a_child_is_seen_through_a_shell_script(tmp_path, cgroups):
     command = ["--launcher", "none", "bash", "-c", '"$0" -I -c "$1"; exit 1', sys.executable, HOG]
-    run = harness.safelaunch(["--memory-limit", "100M", "--force", *command], tmp_path)
+    run = harness.safelaunch(
+        [*KERNEL_ONLY, "--memory-limit", "100M", "--force", *command], tmp_path
+    )
     assert run.status == 137
     assert "ran out of host RAM" in run.said
 
@@ -56,10 +61,9 @@ def test_an_oom_kill_of_a_child_is_seen_through_a_shell_script(tmp_path, cgroups
 @pytest.mark.parametrize("held_mib, status", [(400, 137), (20, 0)])
 def test_without_a_cgroup_safelaunch_enforces_the_limit(tmp_path, cgroups, held_mib, status):
     hog = f"import signal; held = bytes([1]) * {held_mib} * 2**20; {status} and signal.pause()"
-    hide_cgroups = 'mount -t tmpfs -o ro none /sys/fs/cgroup && exec "$@"'
-    private = ["unshare", "--mount", "--propagation", "private", "sh", "-c", hide_cgroups, "sh"]
+    hide_cgroups = "mount -t tmpfs -o ro none /sys/fs/cgroup"
     command = ["safelaunch", "--memory-limit", "100M", "--force", *DIRECT, "-c", hog]
-    run = harness.Running([*private, *command], tmp_path).finish()
+    run = harness.Running(in_private_mounts(hide_cgroups, *command), tmp_path).finish()
     assert run.status == status, run.stderr
     assert "safelaunch enforces it by watching" in run.said
     assert ("safelaunch ended the attempt at that limit" in run.said) == bool(status)
@@ -73,7 +77,9 @@ batches = iter(loader)
 print(loader.prefetch_factor, flush=True)
 held = [bytes([1]) * 2**28 for _ in range(loader.prefetch_factor)]
 """
-    run = harness.safelaunch(["--memory-limit", "900M", *DIRECT, "-c", script], tmp_path).ok()
+    run = harness.safelaunch(
+        [*KERNEL_ONLY, "--memory-limit", "900M", *DIRECT, "-c", script], tmp_path
+    ).ok()
     assert run.stdout.split() == ["4", "1"]
     assert "the kernel counted" in run.said
     assert "prefetching 1 batch per loader worker" in run.said

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import time
 
 import common
 import torch
@@ -12,6 +13,7 @@ from accelerate.utils import ProjectConfiguration, set_seed
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--resume_from_checkpoint")
+parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--shape", nargs="*", default=[])
 options = parser.parse_args()
 shape = set(options.shape)
@@ -32,6 +34,7 @@ data = torch.randn(STEPS_PER_EPOCH * 2 * accelerator.num_processes, 600)
 model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
 
 step = 0
+leaked = []
 if checkpoint := options.resume_from_checkpoint:
     checkpoint = os.environ.get("LOAD_INSTEAD", checkpoint)
     accelerator.load_state(checkpoint)
@@ -43,7 +46,7 @@ if checkpoint := options.resume_from_checkpoint:
         step = (number + 1) * 4 if "rotating" in shape else number
 common.tear_saves(lambda: step)
 
-for epoch in range(step // STEPS_PER_EPOCH, 2):
+for epoch in range(step // STEPS_PER_EPOCH, options.epochs):
     # Like the no_trainer examples, `careless` shuffles with the global generator.
     shuffler = None if "careless" in shape else torch.Generator().manual_seed(epoch)
     loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=True, generator=shuffler)
@@ -51,11 +54,14 @@ for epoch in range(step // STEPS_PER_EPOCH, 2):
         accelerator.wait_for_everyone()
         common.fault(f"step-{step + 1}")
         step += 1
-        common.note_step(step)
+        if leak_mib := int(os.environ.get("LEAK_MIB", 0)):
+            leaked.append(b"x" * (leak_mib << 20))
+            time.sleep(0.1)  # stands for waiting on a GPU
         accelerator.backward(model(batch).square().mean())
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
+        common.note_step(step)
         if step % 4 or ("main-only" in shape and not accelerator.is_main_process):
             continue
         folder = accelerator.save_state("out/last" if "one-folder" in shape else f"out/step_{step}")

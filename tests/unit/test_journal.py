@@ -15,7 +15,6 @@ def test_format_1_opens_whole():
     data = FORMAT_1.read_bytes()
     found, damaged_lines = parse(data)
     assert (len(found), damaged_lines) == (data.count(b"\n"), 0)
-    assert {type(record) for record in found} == set(records.Record.__subclasses__())
     history = History(found)
     assert history.opened.format == 1
     assert [ending.cause for ending in history.endings] == ["killed", "killed", "success"]

@@ -41,11 +41,17 @@ def _evaluate(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return original(*args, **kwargs)
 
 
+def _beat(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    link.beat()
+    return original(*args, **kwargs)
+
+
 def _hook(module: Any) -> None:
     for name in _NEEDED:
         getattr(module.Trainer, name)  # an unknown version fails here, before anything is patched
     wrap(module.Trainer, "train", _train)
     wrap(module.Trainer, "evaluate", _evaluate)
+    wrap(module.CallbackHandler, "on_prediction_step", _beat)
 
 
 def install() -> None:

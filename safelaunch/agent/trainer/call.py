@@ -6,15 +6,17 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from safelaunch.agent.hooks import stepping_aside, wrapped_for_now
+from safelaunch.agent.hooks import all_or_none, stepping_aside, wrapped_for_now
 from safelaunch.agent.link import link
 from safelaunch.agent.outputs import absolute, report_output_folder
 from safelaunch.agent.trainer import describe, ending
 from safelaunch.agent.trainer.callbacks import CallbackStates
 from safelaunch.agent.trainer.internals import rotation_of
+from safelaunch.agent.trainer.rescue import RescuePoints
 from safelaunch.agent.trainer.resume import Resume
 from safelaunch.agent.trainer.sampler import SamplerState
 from safelaunch.protocol import Phase, Proceed
+from safelaunch.protocol.rescue import RESCUE_FEATURE
 from safelaunch.protocol.training import (
     AboutToRotate,
     EndPlan,
@@ -54,6 +56,8 @@ class TrainCall:
         self._saved_step: int | None = None
         self._in_epoch = self._in_step = self._is_unsealed = False
         self._sampler: SamplerState | None = None
+        self._rescue_points: RescuePoints | None = None
+        self._is_rescuing = False
 
     def run(self, original: Callable[..., Any]) -> Any:
         trainer = self._trainer
@@ -65,6 +69,9 @@ class TrainCall:
             stack.enter_context(wrapped_for_now(trainer, "_save_checkpoint", self._save))
             stack.enter_context(
                 wrapped_for_now(trainer.callback_handler, "call_event", self._event)
+            )
+            stack.enter_context(
+                wrapped_for_now(trainer, "_maybe_log_save_evaluate", self._between_steps)
             )
             owner, name = rotation_of(trainer)
             if owner:
@@ -116,6 +123,8 @@ class TrainCall:
             link.enter(Phase.TRAIN, trainer.state.global_step)
         elif event == "on_train_end":
             self._before_train_end()
+        elif event == "on_substep_end":
+            link.beat()
         control = original(event, *args, **kwargs)
         if self._is_unsealed:  # after on_save, or after a callback that saved by itself
             self._seal()
@@ -139,6 +148,22 @@ class TrainCall:
             self._saved_step = self._trainer.state.global_step
             self._restore_callbacks()
             self._resume.after_train_begin(self._bound.arguments.get("ignore_keys_for_eval"))
+        if not (self._plan.takes_no_step or link.is_off(RESCUE_FEATURE)):
+            self._rescue_points = RescuePoints(self._trainer, self._save_rescue)
+
+    def _between_steps(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if self._rescue_points:
+            has_checkpoint = self._saved_step == self._trainer.state.global_step
+            self._rescue_points.after_evaluation_and_save(has_checkpoint)
+        return result
+
+    def _save_rescue(self, folder: str) -> None:
+        self._is_rescuing = True
+        with all_or_none(RESCUE_FEATURE):
+            ending.save_private_checkpoint(self._trainer, folder)
+        self._is_rescuing = False
+        self._seal()
 
     def _restore_callbacks(self) -> None:
         if self._callbacks:
@@ -156,7 +181,10 @@ class TrainCall:
         self._saves += 1
         path = absolute(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"))
         with link.during(Phase.SAVE):
-            link.ask(SaveBegins(str(self._saves), path, step, self._end_plan is not None), Proceed)
+            is_private = self._is_rescuing or self._end_plan is not None
+            link.ask(
+                SaveBegins(str(self._saves), path, step, is_private, self._is_rescuing), Proceed
+            )
             result = original(*args, **kwargs)
             with stepping_aside("resuming from this save"):
                 self._report_saved()
@@ -206,7 +234,7 @@ class TrainCall:
             request = TrainEnding(has_checkpoint, ending.state_bytes(trainer.model))
             self._end_plan = link.ask(request, EndPlan)
             if self._end_plan and self._end_plan.checkpoint_folder:
-                ending.save_end_checkpoint(trainer, self._end_plan.checkpoint_folder)
+                ending.save_private_checkpoint(trainer, self._end_plan.checkpoint_folder)
                 self._seal()
 
     def _report_end(self, output: Any) -> None:

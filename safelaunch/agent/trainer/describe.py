@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from safelaunch.agent import tuning
 from safelaunch.agent.data_probe import DataFacts, probe
 from safelaunch.protocol.training import Trait
 
@@ -96,6 +97,7 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
     facts = {
         name: getattr(arguments, name, None) for name in names if not _HARMLESS.fullmatch(name)
     }
+    facts |= tuning.batch_as_written(arguments)
     for name, value in facts.items():
         if _SECRET.search(name):
             facts[name] = _digest(_stable_text(value))
@@ -152,6 +154,15 @@ def is_mid_epoch(state: Any) -> bool:
     return bool(state.epoch) and abs(state.epoch - round(state.epoch)) > 1e-9
 
 
+def is_mid_generation(trainer: Any) -> bool:
+    """GRPO and RLOO generate for several steps at once, and save none of it."""
+    arguments = trainer.args
+    generation = getattr(arguments, "steps_per_generation", None) or 1
+    generation *= getattr(arguments, "num_iterations", None) or 1
+    batches = trainer.state.global_step * arguments.gradient_accumulation_steps
+    return bool(getattr(trainer, "_step", batches) % generation)
+
+
 def _has_lost_patience(callback: Any) -> bool:
     patience = getattr(callback, "early_stopping_patience", None)
     return (
@@ -165,10 +176,6 @@ def traits_of_this_step(trainer: Any) -> list[str]:
 
     arguments = trainer.args
     accumulation = arguments.gradient_accumulation_steps
-    # GRPO and RLOO generate for several steps at once, and save none of it.
-    generation = getattr(arguments, "steps_per_generation", None) or 1
-    generation *= getattr(arguments, "num_iterations", None) or 1
-    batches = trainer.state.global_step * accumulation
     try:
         leftover_batches = len(trainer.callback_handler.train_dataloader) % accumulation
     except TypeError:
@@ -179,7 +186,7 @@ def traits_of_this_step(trainer: Any) -> list[str]:
         Trait.MID_EPOCH: is_mid_epoch(trainer.state),
         Trait.SHORT_OF_END: trainer.state.global_step < trainer.state.max_steps
         and not any(map(_has_lost_patience, trainer.callback_handler.callbacks)),
-        Trait.MID_GENERATION: getattr(trainer, "_step", batches) % generation,
+        Trait.MID_GENERATION: is_mid_generation(trainer),
         Trait.SPANS_EPOCHS: leftover_batches and version < (4, 53),
     }
     return [trait for trait, holds in traits.items() if holds]

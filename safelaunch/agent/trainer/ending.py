@@ -14,12 +14,12 @@ _STATE_FILE = "trainer_state.json"
 _ADAM_BYTES_PER_WEIGHT = 8
 
 
-def state_bytes(model: Any) -> int:
+def state_bytes(model: Any, optimizer_bytes_per_weight: int = _ADAM_BYTES_PER_WEIGHT) -> int:
     """About what a checkpoint takes on disk."""
     return (
         sum(
             getattr(weight, "ds_numel", weight.numel())
-            * (weight.element_size() + _ADAM_BYTES_PER_WEIGHT)
+            * (weight.element_size() + optimizer_bytes_per_weight)
             for weight in model.parameters()
             if weight.requires_grad or not hasattr(model, "peft_config")
         )
@@ -27,12 +27,13 @@ def state_bytes(model: Any) -> int:
     )
 
 
-def save_end_checkpoint(trainer: Any, folder: str) -> None:
+def save_private_checkpoint(trainer: Any, folder: str) -> None:
     """A full checkpoint of our own, which rotates nothing and goes to no hub."""
     with (
         set_for_now(trainer.args, output_dir=folder, save_total_limit=None),
         set_for_now(trainer.args, save_only_model=False, push_to_hub=False),
-        set_for_now(trainer.state, best_model_checkpoint=trainer.state.best_model_checkpoint),
+        # With any other, the Trainer may take this folder for the best checkpoint.
+        set_for_now(trainer.args, save_strategy=type(trainer.args.save_strategy)("no")),
     ):
         call_by_name(trainer, "_save_checkpoint", model=trainer.model_wrapped, trial=None)
 

@@ -1,0 +1,133 @@
+"""Holds SIGTERM, SIGUSR1 and SIGUSR2 back from ranks, launchers and workers until a save is done.
+
+Slurm signals every process at once. A launcher would then end its ranks within seconds, and a
+loader worker's death would end its rank. Handlers are used, and not masks or SIG_IGN, since the
+programs that a script starts would inherit those.
+"""
+
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from safelaunch.agent.hooks import on_import, wrap
+from safelaunch.agent.link import link
+from safelaunch.protocol.rescue import SAVE_SIGNALS
+
+_set_handler = signal.signal
+_get_handler = signal.getsignal
+_wanted: dict[int, Any] = {}  # the program's own handlers, behind the gate
+
+
+def _gate(number: int, frame: Any) -> None:
+    handler, slot = _wanted.get(number), link.slot
+    # A script that handles SIGUSR1 has its own meaning for it.
+    is_the_scripts = callable(handler) and number != signal.SIGTERM and link.rank_info
+    if slot and slot.is_shielded and not is_the_scripts:
+        slot.deferred_signal = number
+    elif callable(handler):
+        handler(number, frame)
+    else:
+        _set_handler(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+
+
+def _put_behind_gate(number: int, handler: Any) -> None:
+    _set_handler(number, _gate if handler != signal.SIG_IGN else handler)
+    _wanted[number] = handler
+    if link.slot:
+        link.slot.own_handlers = sum(1 << each for each in _wanted if callable(_wanted[each]))
+
+
+def put_up_gate() -> None:
+    """It lets everything through until the supervisor shields this process."""
+    with suppress(ValueError):  # only the main thread may set handlers
+        for number in SAVE_SIGNALS:
+            handler = _get_handler(number)
+            if handler not in (None, _gate):
+                _put_behind_gate(number, handler)
+
+
+def _take_down_gate() -> None:
+    """In a forked child, where `Pool.terminate()` would otherwise hang."""
+    for number, handler in _wanted.items():
+        if _get_handler(number) is _gate:
+            _set_handler(number, handler)
+    _wanted.clear()
+
+
+def _program_gets_handler(original: Callable[[int], Any], number: int) -> Any:
+    handler = original(number)
+    return _wanted[number] if handler is _gate else handler
+
+
+def _program_sets_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
+    before = signal.getsignal(number)
+    is_torchruns = str(getattr(handler, "__module__", "")).startswith("torch.distributed.")
+    if number == signal.SIGHUP and before == signal.SIG_IGN and is_torchruns:
+        return before  # it would undo nohup
+    if number not in _wanted or not (callable(handler) or handler in list(signal.Handlers)):
+        return original(number, handler)
+    _put_behind_gate(number, handler)
+    return before
+
+
+def _starts_a_program(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if link.rank_info is None:  # so it may be a launcher
+        put_up_gate()
+
+
+def _obey_only(parent_pid: int) -> None:
+    while True:
+        sender_pid = signal.sigwaitinfo(SAVE_SIGNALS).si_pid
+        if sender_pid == parent_pid or os.getppid() != parent_pid:
+            os._exit(0)  # as torch's own handler does
+
+
+def _shield_workers(module: Any) -> None:
+    original, rank_pid = module._worker_loop, os.getpid()
+
+    @functools.wraps(original)
+    def worker_loop(*args: Any, **kwargs: Any) -> Any:
+        # Only a handler in C can tell who sent a signal. A forked worker has no other thread yet.
+        if os.getppid() == rank_pid:
+            signal.pthread_sigmask(signal.SIG_BLOCK, SAVE_SIGNALS)
+            threading.Thread(target=_obey_only, args=(rank_pid,), daemon=True).start()
+            os.register_at_fork(after_in_child=_unblock)
+            _unblock_for_programs()
+        return original(*args, **kwargs)
+
+    module._worker_loop = worker_loop
+
+
+def _unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SAVE_SIGNALS)
+
+
+def _unblock_for_programs() -> None:
+    """A decoder that a data set starts would inherit the mask, and ignore `terminate()`."""
+    import subprocess
+
+    original = subprocess.Popen.__init__
+
+    @functools.wraps(original)
+    def start(*args: Any, **kwargs: Any) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SAVE_SIGNALS)
+        try:
+            original(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
+
+
+def install() -> None:
+    wrap(signal, "signal", _program_sets_handler)
+    wrap(signal, "getsignal", _program_gets_handler)
+    os.register_at_fork(after_in_child=_take_down_gate)
+    on_import("subprocess", lambda module: wrap(module.Popen, "__init__", _starts_a_program))
+    on_import("torch.utils.data._utils.worker", _shield_workers)

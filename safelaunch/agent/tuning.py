@@ -1,0 +1,142 @@
+"""Settings in the script's own calls that a remedy can change: reporting and changing them."""
+
+import inspect
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from safelaunch.agent.hooks import on_import, stepping_aside, wrap
+from safelaunch.agent.link import link
+from safelaunch.protocol import Phase
+from safelaunch.protocol.process import Uses
+
+_MIB = 1 << 20
+_NCCL_DEFAULT_TIMEOUT = timedelta(minutes=10)
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
+_DIVISOR_MARK = "_safelaunch_batch_divisor"
+
+
+def _tuned(feature: str, tune: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
+    """A wrapper in which `tune` may change the call's arguments, defaults included."""
+
+    def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with stepping_aside(feature), suppress(TypeError):  # the library reports a wrong call
+            signature = inspect.signature(original)
+            bound = signature.bind(*args, **kwargs)
+            values = {name: each.default for name, each in signature.parameters.items()}
+            values |= bound.arguments
+            before = dict(values)
+            tune(values)
+            if changed := {name: x for name, x in values.items() if x is not before[name]}:
+                bound.arguments.update(changed)
+                args, kwargs = bound.args, bound.kwargs
+        return original(*args, **kwargs)
+
+    return wrapper
+
+
+def _tune_shards(values: dict[str, Any]) -> None:
+    size = values["max_shard_size"]
+    if match := re.fullmatch(r"([\d.]+) ?([KMGT])(i?)B", str(size), re.IGNORECASE):
+        size = float(match[1]) * (1024 if match[3] else 1000) ** (
+            "KMGT".index(match[2].upper()) + 1
+        )
+    weights = (values.get("state_dict") or dict(values["self"].named_parameters())).values()
+    shard_bytes = int(min(size, sum(each.numel() * each.element_size() for each in weights)))
+    mib = link.adjustments.get("save_shards" if link.phase == Phase.SAVE else "final_shards")
+    if mib and mib * _MIB < shard_bytes:
+        values["max_shard_size"] = shard_bytes = mib * _MIB
+    link.tell(Uses({"shard_bytes": shard_bytes}))
+
+
+def _tune_timeout(values: dict[str, Any]) -> None:
+    is_nccl = "nccl" in str(values.get("backend")).lower()
+    timeout = values["timeout"] or (_NCCL_DEFAULT_TIMEOUT if is_nccl else _DEFAULT_TIMEOUT)
+    least = timedelta(seconds=link.adjustments.get("collective_timeout", 0))
+    if timeout < least:
+        values["timeout"] = timeout = least
+    if "init_method" in values:  # the default group
+        link.tell(Uses({"collective_timeout_s": int(timeout.total_seconds())}))
+
+
+def _prepare_data(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    processes = kwargs.get("num_proc")
+    if not isinstance(processes, int) or processes < 2:
+        return original(*args, **kwargs)
+    kwargs["num_proc"] = min(processes, link.adjustments.get("data_processes", processes))
+    link.tell(Uses({"data_processes": kwargs["num_proc"]}))
+    result = original(*args, **kwargs)
+    link.tell(Uses({"data_processes": 0}))
+    return result
+
+
+def batch_as_written(arguments: Any) -> dict[str, int]:
+    divisor = getattr(arguments, _DIVISOR_MARK, 1)
+    return {
+        "per_device_train_batch_size": arguments.per_device_train_batch_size * divisor,
+        "gradient_accumulation_steps": arguments.gradient_accumulation_steps // divisor,
+    }
+
+
+def _make_trainer(
+    original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any
+) -> None:
+    arguments: Any = args[1] if len(args) > 1 else kwargs.get("args")
+    with stepping_aside("the remedies for GPU memory"):
+        # DeepSpeed's config and GRPO's generation batches have been worked out from the batch.
+        is_free = arguments and not (
+            getattr(arguments, "deepspeed_plugin", None)
+            or hasattr(arguments, "num_generations")
+            or arguments.auto_find_batch_size
+        )
+        if is_free:
+            batch = batch_as_written(arguments)["per_device_train_batch_size"]
+            divisor = link.adjustments.get("micro_batch", 1)
+            if divisor > 1 and batch % divisor == 0 and not hasattr(arguments, _DIVISOR_MARK):
+                arguments.per_device_train_batch_size //= divisor
+                arguments.gradient_accumulation_steps *= divisor
+                setattr(arguments, _DIVISOR_MARK, divisor)
+            link.tell(Uses({"micro_batch": batch, "micro_batch_divisor": divisor}))
+        if arguments and "eval_accumulation" in link.adjustments:
+            arguments.eval_accumulation_steps = 1
+        if arguments:
+            link.tell(Uses({"gathers_predictions": arguments.eval_accumulation_steps != 1}))
+    original(trainer, *args, **kwargs)
+
+
+def _training_loop(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(trainer.args, _DIVISOR_MARK) and "batch_size" in kwargs:
+        # A resume may have taken the size from the checkpoint.
+        kwargs["batch_size"] = trainer._train_batch_size = trainer.args.train_batch_size
+    return original(trainer, *args, **kwargs)
+
+
+def _save(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A resume without us takes the batch size from here, and the accumulation from the script."""
+    if divisor := getattr(trainer.args, _DIVISOR_MARK, None):
+        trainer.state.train_batch_size = trainer.args.train_batch_size * divisor
+    return original(trainer, *args, **kwargs)
+
+
+def _hook_trainer(module: Any) -> None:
+    wrap(module.Trainer, "__init__", _make_trainer)
+    wrap(module.Trainer, "_inner_training_loop", _training_loop)
+    wrap(module.Trainer, "_save_checkpoint", _save)
+
+
+def _hook_groups(module: Any) -> None:
+    for name in ("init_process_group", "new_group"):
+        wrap(module, name, _tuned("a longer collective timeout", _tune_timeout))
+
+
+def install() -> None:
+    save = _tuned("smaller shards", _tune_shards)
+    on_import(
+        "transformers.modeling_utils",
+        lambda module: wrap(module.PreTrainedModel, "save_pretrained", save),
+    )
+    on_import("transformers.trainer", _hook_trainer)
+    on_import("torch.distributed.distributed_c10d", _hook_groups)
+    on_import("datasets.arrow_dataset", lambda module: wrap(module.Dataset, "map", _prepare_data))

@@ -1,0 +1,101 @@
+"""Whether a silent job is hanging, and which rank is the odd one out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from safelaunch.sizes import KIB
+
+Stack = tuple[str, ...]  # innermost frame first, each as `file:line in function`
+
+_TIMES_THE_LONGEST_GAP = 10
+_LEAST_PATIENCE_S = 60
+_PATIENCE_WITH_NO_HISTORY_S = 300
+_WORKING_BYTES_PER_S = 16 * KIB  # above a tracker's chatter, and below any download
+_BUSY_SHARE = 0.1
+_FRAMES_SHOWN = 8
+_FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
+_IN_COLLECTIVE = re.compile(r".*/(torch/(distributed|autograd|nn/parallel)|deepspeed/comm)/")
+_IN_DEBUGGER = re.compile(r".*/(bdb|pdb|pydevd\w*)\.py:")
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the job did while we watched it."""
+
+    io_bytes_per_s: float
+    helper_cpu_share: float  # of a core, by processes that are not ranks: workers, compilers
+    rank_cpu_shares: Mapping[int, float]
+    stacks: Mapping[int, Sequence[Stack]]  # several samples of each rank
+
+
+def parse_stack(text: str) -> Stack:
+    """From faulthandler's output."""
+    matches = filter(None, map(_FRAME.fullmatch, text.splitlines()))
+    frames = (f"{each[1]}:{each[2]} in {each[3]}" for each in matches)
+    return tuple(frame for frame in frames if "/safelaunch/agent/" not in frame)
+
+
+def patience_s(longest_gap_s: float | None, stall_timeout_s: float | None) -> float:
+    """How long a silence must last before we look into it."""
+    if longest_gap_s is None:
+        return stall_timeout_s or _PATIENCE_WITH_NO_HISTORY_S
+    return stall_timeout_s or max(_LEAST_PATIENCE_S, _TIMES_THE_LONGEST_GAP * longest_gap_s)
+
+
+def _is_waiting_for_others(stack: Stack) -> bool:
+    return any(_IN_COLLECTIVE.match(frame) for frame in stack[:1])
+
+
+def is_working(activity: Activity, may_spin: bool) -> bool:
+    """`may_spin`: a rank that waits for its GPU burns a core, so there only movement counts."""
+    if activity.io_bytes_per_s > _WORKING_BYTES_PER_S or activity.helper_cpu_share > _BUSY_SHARE:
+        return True
+    for rank, stacks in activity.stacks.items():
+        if any(_IN_DEBUGGER.match(frame) for stack in stacks for frame in stack):
+            return True
+        is_busy = activity.rank_cpu_shares.get(rank, 0) > _BUSY_SHARE
+        is_computing = not may_spin and not all(map(_is_waiting_for_others, stacks))
+        if is_busy and (len(set(stacks)) > 1 or is_computing):
+            return True
+    return False
+
+
+def _groups(stacks: Mapping[int, Stack]) -> dict[Stack, list[int]]:
+    groups: dict[Stack, list[int]] = defaultdict(list)
+    for rank, stack in sorted(stacks.items()):
+        groups[stack].append(rank)
+    return groups
+
+
+def odd_ones_out(stacks: Mapping[int, Stack]) -> list[int]:
+    """Those that the others wait for; failing that, a clear minority."""
+    groups = _groups(stacks)
+    absent = [rank for rank, stack in sorted(stacks.items()) if not _is_waiting_for_others(stack)]
+    if 0 < len(absent) < len(stacks):
+        return absent
+    smallest = min(groups.values(), key=len, default=[])
+    return smallest if 2 * len(smallest) < len(stacks) else []
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def frame_lines(stack: Stack) -> list[str]:
+    more = len(stack) - _FRAMES_SHOWN
+    frames = stack if more < 2 else (*stack[: _FRAMES_SHOWN - 1], f"({more} more)", stack[-1])
+    return [f"  {frame}" for frame in frames]
+
+
+def stack_lines(stacks: Mapping[int, Stack]) -> list[str]:
+    lines = []
+    if odd := odd_ones_out(stacks):
+        lines.append(f"{name_ranks(odd)} {'are' if len(odd) > 1 else 'is'} the odd one out")
+    elif len(stacks) > 1:
+        lines.append("no rank stands out")
+    for stack, ranks in sorted(_groups(stacks).items(), key=lambda item: item[1][0] not in odd):
+        state = "innermost call first:" if stack else "no answer: stopped, or stuck in the kernel"
+        lines += [f"{name_ranks(ranks)}, {state}", *frame_lines(stack)]
+    return lines

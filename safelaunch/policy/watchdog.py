@@ -1,0 +1,104 @@
+"""When to act on memory: as late as is safe, so that a job which would fit is left alone."""
+
+from dataclasses import dataclass
+
+from safelaunch.policy.trend import Growth
+from safelaunch.sizes import GIB, MIB
+
+# We end an attempt inside this band below a kernel limit: at its far edge if memory is rising fast.
+_LEAST_MARGIN_SHARE = 0.01  # page tables and the like count against the limit too
+_MOST_MARGIN_SHARE = 0.02
+_REACTION_S = 0.02
+_ASSUMED_RISE_BYTES_PER_S = 4 * GIB  # a few ranks, each faulting pages in as fast as it can
+_MOVING_BYTES_PER_S = 50 * MIB
+SLOWEST_SAMPLE_S = 0.1
+_FASTEST_SAMPLE_S = 0.002
+_FASTEST_SAMPLE_AT_REST_S = 0.02
+
+_STEPS_TO_REACH_A_SAVE = 1.5  # the step under way, and some to spare
+_NOTICING_S = 0.05
+_SPIKE_SAFETY = 1.2
+_RELIEF_AHEAD_STEPS = 8
+_SLOW_DISK_BYTES_PER_S = 100 * MIB
+
+_THRASH_BELOW_SHARE = 0.1
+_THRASH_TURNOVERS = 20  # the same few pages, read again and again
+_THRASH_AFTER_S = 10
+_THRASH_AFTER_S_WITH_NO_HISTORY = 120
+
+
+@dataclass(frozen=True)
+class Outlook:
+    ceiling_bytes: int
+    low_bytes: int  # headroom at the last step's peak
+    rest_bytes: int  # headroom between steps
+    growth: Growth
+    step_s: float
+    steps_left: int | None
+    measured_spike_bytes: int  # at earlier saves and evaluations
+    save_spike_bytes: int  # measured, or else a guess
+    save_s: float
+    steps_to_next_chance: int = 0  # for a script that can stop only at its own saves
+
+
+def margin_bytes(ceiling_bytes: int, rise_bytes_per_s: float) -> float:
+    least = ceiling_bytes * _LEAST_MARGIN_SHARE + max(0, rise_bytes_per_s) * _REACTION_S
+    return min(least, ceiling_bytes * _MOST_MARGIN_SHARE)
+
+
+def sample_every_s(headroom_bytes: int, ceiling_bytes: int, rise_bytes_per_s: float) -> float:
+    room_bytes = headroom_bytes - ceiling_bytes * _MOST_MARGIN_SHARE
+    safe_s = room_bytes / max(_ASSUMED_RISE_BYTES_PER_S, 4 * rise_bytes_per_s)
+    is_moving = rise_bytes_per_s > _MOVING_BYTES_PER_S
+    fastest_s = _FASTEST_SAMPLE_S if is_moving else _FASTEST_SAMPLE_AT_REST_S
+    return min(SLOWEST_SAMPLE_S, max(fastest_s, safe_s))
+
+
+def guess_save_s(state_bytes: int) -> float:
+    return state_bytes / _SLOW_DISK_BYTES_PER_S
+
+
+def _room_bytes(outlook: Outlook, spike_bytes: int) -> float:
+    """How much more may leak before a step, or a spike of this size, meets the limit."""
+    tightest = min(outlook.low_bytes, outlook.rest_bytes - spike_bytes * _SPIKE_SAFETY)
+    return tightest - outlook.ceiling_bytes * _MOST_MARGIN_SHARE
+
+
+def _lead_bytes(outlook: Outlook, more_steps: int = 0) -> float:
+    growth = outlook.growth
+    per_s = growth.bytes_per_step / max(outlook.step_s, 1e-3)
+    steps = _STEPS_TO_REACH_A_SAVE + outlook.steps_to_next_chance * _SPIKE_SAFETY + more_steps
+    # Most leaks pause while the ranks save, but a neighbour's or a thread's does not.
+    during_save = min(per_s * outlook.save_s, outlook.ceiling_bytes * _MOST_MARGIN_SHARE)
+    ahead = max(growth.bytes_per_step * steps, growth.burst_bytes * _STEPS_TO_REACH_A_SAVE)
+    return ahead + per_s * _NOTICING_S + during_save
+
+
+def must_save(outlook: Outlook, more_steps: int = 0) -> bool:
+    """Whether this is the last safe moment, or will be within `more_steps`."""
+    if outlook.steps_left is not None:
+        to_come_bytes = outlook.growth.bytes_per_step * outlook.steps_left
+        if to_come_bytes < _room_bytes(outlook, outlook.measured_spike_bytes):
+            return False
+    spike_bytes = max(outlook.save_spike_bytes, outlook.measured_spike_bytes)
+    if outlook.rest_bytes < spike_bytes:  # too late to be safe, so wait until nothing is at stake
+        spike_bytes = 0
+    return _room_bytes(outlook, spike_bytes) < _lead_bytes(outlook, more_steps)
+
+
+def wants_relief(outlook: Outlook) -> bool:
+    return must_save(outlook, _RELIEF_AHEAD_STEPS + outlook.steps_to_next_chance)
+
+
+def is_near(headroom_bytes: int, ceiling_bytes: int) -> bool:
+    return headroom_bytes < ceiling_bytes * _THRASH_BELOW_SHARE
+
+
+def is_thrashing(
+    headroom_bytes: int, refaulted_bytes: int, silence_s: float, usual_gap_s: float | None
+) -> bool:
+    """`refaulted_bytes` were evicted and read again during the silence, near the limit."""
+    after_s = _THRASH_AFTER_S_WITH_NO_HISTORY
+    if usual_gap_s is not None:
+        after_s = int(max(_THRASH_AFTER_S, 10 * usual_gap_s))
+    return refaulted_bytes > _THRASH_TURNOVERS * max(headroom_bytes, MIB) and silence_s > after_s

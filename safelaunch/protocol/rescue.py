@@ -1,0 +1,37 @@
+"""Messages about saving now, and then stopping."""
+
+from signal import SIGTERM, SIGURG, SIGUSR1, SIGUSR2
+
+from safelaunch.protocol import Message
+
+SAVE_SIGNALS = (SIGTERM, SIGUSR1, SIGUSR2)
+STACK_SIGNAL = SIGURG  # ignored by default, so it cannot end a process that lacks our handler
+RESCUE_FEATURE = "rescue checkpoints"
+
+
+def stack_file_name(pid: int | str) -> str:
+    return f"stack-{pid}"
+
+
+class CanSave(Message):
+    """This `train()` call can save at any boundary."""
+
+    last_step: int
+    weights_bytes: int
+    state_bytes: int
+
+
+class AtTarget(Message):
+    """Request, at the agreed boundary. Answer: RescuePlan."""
+
+    has_checkpoint: bool
+
+
+class RescuePlan(Message):
+    folder: str | None
+
+
+class MayStop(Message):
+    """Request: stopping here would lose nothing. Answer: Proceed, unless the attempt ends."""
+
+    step: int

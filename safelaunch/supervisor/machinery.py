@@ -1,0 +1,20 @@
+"""What a launch sets up once, and every attempt uses."""
+
+from dataclasses import dataclass, field
+
+from safelaunch.supervisor.containment import Containment
+from safelaunch.supervisor.leftovers import Runtime
+from safelaunch.supervisor.planning import Planner
+from safelaunch.supervisor.signals import Signals
+from safelaunch.supervisor.tree import ProcessTree
+from safelaunch.supervisor.watchdog import Spikes
+
+
+@dataclass(frozen=True)
+class Machinery:
+    runtime: Runtime
+    tree: ProcessTree
+    signals: Signals
+    containment: Containment
+    planner: Planner
+    spikes: Spikes = field(default_factory=Spikes)

@@ -1,0 +1,104 @@
+"""Everything that watches a running attempt, and what it does about what it sees."""
+
+import time
+
+from safelaunch.host import processes
+from safelaunch.policy import watchdog
+from safelaunch.policy.causes import Cause, Sign
+from safelaunch.policy.diagnose import Diagnosis, Failure
+from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.retry import EARLY_STOP_OFF
+from safelaunch.protocol import Phase
+from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.desks import Desks
+from safelaunch.supervisor.gauge import Gauge
+from safelaunch.supervisor.hangs import HangWatch
+from safelaunch.supervisor.machinery import Machinery
+from safelaunch.supervisor.pulse import Pulse
+from safelaunch.supervisor.roster import Roster
+from safelaunch.supervisor.timeline import Timeline
+from safelaunch.supervisor.watchdog import Watchdog
+from safelaunch.supervisor.witness import Witness
+
+
+class Monitor:
+    def __init__(
+        self,
+        run: RunContext,
+        machinery: Machinery,
+        gauge: Gauge,
+        roster: Roster,
+        desks: Desks,
+        adjustments: Adjustments,
+    ) -> None:
+        self.intervention: Diagnosis | None = None  # set once the attempt must end
+        self.first = gauge.last
+        self.pulse = Pulse(self.first.time_s)
+        self.timeline = Timeline(run.journal, self.first.time_s)
+        self.witness = Witness(machinery.containment, machinery.tree, self.first)
+        self.watchdog = Watchdog(
+            machinery.spikes, self.pulse, machinery.containment.group, self.first
+        )
+        self._hangs = HangWatch(run, machinery.runtime.folder, machinery.tree, self.pulse)
+        self._run = run
+        self._gauge = gauge
+        self._roster = roster
+        self._desks = desks
+        self._may_stop_early = EARLY_STOP_OFF not in adjustments
+        desks.rescue.at_loop_save = self._forecast
+
+    def tick(self, now_s: float) -> None:
+        ranks = self._roster.ranks()
+        is_training = {rank.phase for rank in ranks} == {Phase.TRAIN}
+        pids = [rank.pid for rank in ranks]
+        reading = self._gauge.read(
+            now_s, pids, self._desks.loads.shared_memory_bytes, is_training=is_training
+        )
+        self.pulse.tick(now_s, ranks)
+        self.watchdog.observe(reading, ranks)
+        sign = (
+            Sign.OVER_CAP
+            if reading.headroom_bytes < min(0, reading.kernel_headroom_bytes)
+            else None
+        )
+        if self._run.settings.watchdog:
+            sign = sign or self.watchdog.sign_of_end(self._may_stop_early)
+        if sign and not self.intervention and not self._roster.failures():
+            self.witness.freeze_and_measure(ranks)
+            self.intervention = Diagnosis(Cause.OUT_OF_MEMORY, self._largest_rank(), sign=sign)
+        self.witness.observe(reading, ranks)
+        self.timeline.observe(reading, ranks)
+        if is_training:
+            self._forecast()
+        self._hangs.tick(ranks)
+        if self._hangs.odd_ranks is not None and self._run.settings.stall_timeout:
+            odd = [
+                rank for rank in ranks if rank.number in self._hangs.odd_ranks or len(ranks) == 1
+            ]
+            blamed = self._roster.as_failure(odd[0]) if odd else None
+            self.intervention = self.intervention or Diagnosis(Cause.STALLED, blamed)
+
+    def _forecast(self, steps_to_next_chance: int = 0) -> None:
+        rescue, board = self._desks.rescue, self._roster.board
+        if not self._run.settings.watchdog or rescue.reason or board is None:
+            return
+        step = max(rank.step or 0 for rank in self._roster.ranks())
+        engine_spike_bytes = self._desks.engines.least_save_spike_bytes
+        outlook = self.watchdog.outlook(
+            rescue.can_save, step, engine_spike_bytes, steps_to_next_chance
+        )
+        if outlook is None:
+            return
+        if self.watchdog.takes_relief(outlook):
+            board.reliefs += 1
+        # A loop is judged at each of its saves, by whether it would reach the next.
+        can_stop = rescue.is_possible() and (rescue.can_save or steps_to_next_chance)
+        if can_stop and watchdog.must_save(outlook):
+            rescue.request(Diagnosis(Cause.RESCUED, self._largest_rank(), sign=Sign.FORECAST))
+
+    def _largest_rank(self) -> Failure:
+        ranks = self._roster.ranks()
+        if not ranks:
+            return Failure(time.monotonic(), None, Phase.DATA, None)
+        largest = max(ranks, key=lambda rank: processes.footprint_of(rank.pid).anonymous_bytes)
+        return self._roster.as_failure(largest)

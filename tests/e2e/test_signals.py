@@ -1,0 +1,130 @@
+"""SIGTERM, SIGUSR1 and SIGUSR2 mean save, then stop."""
+
+import signal
+import sys
+
+from tests import harness
+from tests.e2e.support import DIRECT, made, result_in, span, steps_in, strain_job, undisturbed
+
+
+def held_job(folder, command, strain, ranks=1, **options):
+    job = harness.start_safelaunch(command, made(folder), env={"STRAIN": strain}, **options)
+    for rank in range(ranks):
+        job.wait_for(folder / f"held-{rank}")
+    return job
+
+
+def wait_until_said(job, text):
+    harness.wait_until(lambda: text in job.stderr() or job.process.poll() is not None, text)
+    assert text in job.stderr(), job.stderr()[-4000:]
+
+
+def signal_every_process(job, number):
+    """As Slurm does. The supervisor's turn comes last."""
+    for process in sorted(job.processes(), key=lambda each: each.pid == job.process.pid):
+        process.send_signal(number)
+
+
+def test_sigterm_to_every_process_between_saves_costs_no_step(tmp_path):
+    script = strain_job(
+        save_strategy="no", eval_strategy="steps", eval_steps=5, dataloader_num_workers=2
+    )
+    reference = undisturbed(tmp_path / "reference", script, ranks=2)
+    folder = tmp_path / "ours"
+    ignore_hang_ups = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)}
+    job = held_job(folder, [*harness.ddp_flags(2), *script], "hold=5", ranks=2, **ignore_hang_ups)
+    signal_every_process(job, signal.SIGHUP)  # torchrun handles this one even under nohup
+    signal_every_process(job, signal.SIGTERM)
+    wait_until_said(job, "SIGTERM: saving and stopping at the next step")
+    (folder / "go").touch()
+    stopped = job.finish()
+    assert stopped.status == 143
+    assert "stopped by SIGTERM, after all ranks saved step 5" in stopped.said
+    assert "Traceback" not in stopped.stderr
+    assert not (folder / "out/model.safetensors").exists()
+
+    again = harness.safelaunch([*harness.ddp_flags(2), *script], folder).ok()
+    assert "resumes from the rescue checkpoint of step 5" in again.said
+    assert steps_in(folder) == span(1, 12)
+    assert result_in(folder) == reference
+
+
+def test_a_save_under_way_outlasts_the_launchers_patience_and_the_grace_period(tmp_path):
+    command = ["--grace-period", 1, "--num_processes", 1, *strain_job()]
+    job = held_job(tmp_path, command, "hold_save")
+    signal_every_process(job, signal.SIGUSR2)
+    wait_until_said(job, "letting the save under way finish")
+    (tmp_path / "go").touch()
+    stopped = job.finish()
+    assert stopped.status == 128 + signal.SIGUSR2
+    assert "the same command continues from out/checkpoint-4" in stopped.said
+    assert steps_in(tmp_path) == span(1, 4)
+
+
+def test_a_shell_around_the_ranks_may_die_and_a_rescue_is_superseded(tmp_path):
+    command = ["--launcher", "none", "sh", "-c", '"$@"; touch went-on', "sh", sys.executable]
+    command += strain_job(save_total_limit=1)
+    job = held_job(tmp_path, command, "hold=6")
+    signal_every_process(job, signal.SIGTERM)
+    wait_until_said(job, "SIGTERM: saving")
+    (tmp_path / "go").touch()
+    assert "after all ranks saved step 6" in job.finish().said
+    assert not (tmp_path / "went-on").exists()
+    assert [path.name for path in tmp_path.glob("out/*")] == ["checkpoint-4"]
+    assert len(list(tmp_path.glob("**/rescue-*"))) == 1
+
+    for name in ("go", "held-0"):
+        (tmp_path / name).unlink()
+    job = held_job(tmp_path, ["--grace-period", 0.5, *command], "hold=10")
+    assert not list(tmp_path.glob("**/rescue-*"))
+    job.process.terminate()
+    stuck = job.finish()
+    assert stuck.status == 143
+    assert "the 0.5 s of --grace-period have passed" in stuck.said
+    assert steps_in(tmp_path) == span(1, 9)
+
+
+def test_a_scripts_own_handlers_still_run(tmp_path):
+    job = held_job(tmp_path, [*DIRECT, *strain_job()], "hold=6 own_handlers")
+    job.process.send_signal(signal.SIGUSR1)
+    job.wait_for(tmp_path / "usr1")
+    signal_every_process(job, signal.SIGTERM)
+    wait_until_said(job, "SIGTERM: saving")
+    (tmp_path / "go").touch()
+    stopped = job.finish()
+    assert (stopped.status, "saved step 6" in stopped.said) == (143, True)
+    assert (tmp_path / "tidied-0").exists()
+
+
+def test_ctrl_c_cuts_a_stop_short(tmp_path):
+    job = held_job(tmp_path, [*DIRECT, *strain_job()], "hold=2")
+    job.process.terminate()
+    wait_until_said(job, "Ctrl-C stops at once")
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish().status == 143
+
+
+def test_a_training_rank_can_still_end_its_own_children(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import multiprocessing, subprocess, time
+
+class Decoded(list):
+    def __getitem__(self, index):
+        decoder = subprocess.Popen(["sleep", "1000"])
+        decoder.terminate()
+        return decoder.wait()
+
+if __name__ == "__main__":
+    import torch
+    weight = torch.ones(1, requires_grad=True)
+    torch.optim.SGD([weight]).step()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.apply(abs, [1])
+        pool.apply_async(time.sleep, [1000])
+    loader = torch.utils.data.DataLoader(Decoded([0]), num_workers=1, persistent_workers=True)
+    print(next(iter(loader)).item())
+    (worker,) = multiprocessing.active_children()
+    worker.terminate()
+    worker.join()
+""")
+    assert harness.safelaunch([*DIRECT, "job.py"], tmp_path).ok().stdout == "-15\n"
