@@ -190,7 +190,7 @@ def _headline(outcome: Outcome) -> list[str]:
             return [f"{_sentence(blamed, 'hung')}, and --stall-timeout has passed"]
         case Cause.INTERRUPTED | Cause.TERMINATED | Cause.TIME_LIMIT:
             return _explain_stop(outcome)
-        case Cause.DIFFERENT_JOB:
+        case Cause.DIFFERENT_JOB | Cause.NODE_LOST:
             return outcome.refusal.splitlines()
     return _explain_failure(outcome)
 
