@@ -88,7 +88,7 @@ def leftovers():
 class Launch:
     def __init__(self, args, group=None, user=0, env=None, through=(), program="safelaunch"):
         self.folder = Path(tempfile.mkdtemp(prefix="guest-temp-"))
-        os.chown(self.folder, user, user)
+        self.folder.chmod(0o777)
         self._kills_before = oom_kills()
 
         def prepare():

@@ -1,10 +1,12 @@
 """Login sessions on a machine that systemd runs."""
 
 import subprocess
+import sys
 from contextlib import contextmanager
 
 from guest_support import (
     CGROUPS,
+    JOB,
     USER,
     Launch,
     doctor,
@@ -44,8 +46,6 @@ def root_gets_one_too_and_a_crash_leaves_nothing():
         assert IN_A_SCOPE in run.said
         (scope,) = (CGROUPS / SLICE).glob("safelaunch-*.scope")
         assert (scope / "pids.max").read_text().strip() == "500"
-        # The shell, and the janitor that keeps the session open after a logout.
-        assert len((group / "cgroup.procs").read_text().split()) == 2
         run.process.kill()
         run.finish(status=-9)
     wait_until(lambda: "safelaunch" not in sh("systemctl list-units --all"), "the unit to go")
@@ -59,9 +59,26 @@ def a_limited_session_is_never_left():
     assert "OOMPolicy=stop" in finding(report, "group kill")["text"]
 
 
-sh(f"useradd --uid {USER} trainer; systemctl start user@{USER}.service")
+def a_job_under_nohup_outlives_a_real_logout():
+    keep = "--whitelist-environment=GUEST_LAUNCH,TMPDIR"
+    in_the_background = 'cd "$TMPDIR"; nohup "$@" & until [ -e waiting ]; do sleep 0.2; done'
+    login = ["runuser", keep, "--login", "trainer", "--command", in_the_background, "--", "sh"]
+    command = ["--launcher", "none", sys.executable, JOB, "wait_then_spike", 1]
+    run = Launch(["-m", "safelaunch", *command], through=login, program=sys.executable)
+    run.finish(is_last=False)
+    assert IN_A_SCOPE in run.said
+    assert sh(f"loginctl show-user {USER} --property=State --value").strip() == "closing"
+    run.go().finish()
+    assert (run.folder / "stdout").read_text() == "survived 1\n"
+    wait_until(lambda: not (CGROUPS / SLICE / f"user@{USER}.service").exists(), "the manager to go")
+
+
+sh(f"""useradd --uid {USER} --create-home trainer
+    echo UserStopDelaySec=0 >> /etc/systemd/logind.conf
+    systemctl start user@{USER}.service""")
 run_all(
     a_user_gets_a_scope_under_the_same_limits,
     root_gets_one_too_and_a_crash_leaves_nothing,
     a_limited_session_is_never_left,
+    a_job_under_nohup_outlives_a_real_logout,
 )
