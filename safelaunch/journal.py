@@ -63,6 +63,7 @@ class Journal:
 
     def __init__(self, path: Path, descriptor: int, say: Callable[[str], None]) -> None:
         self.folder = path.parent
+        self.observers: list[Callable[[Record], None]] = []
         self._path = path
         self._replaced: int | None = None
         self._compact_at_bytes = _COMPACT_AFTER_BYTES
@@ -94,6 +95,8 @@ class Journal:
                 f"cannot write the journal in {self.folder} ({error.strerror}): retries still "
                 "work, but a later launch may resume from an older checkpoint"
             )
+        for observer in self.observers:
+            observer(record)
 
     def beat(self) -> None:
         """Keep the file's time fresh, so that after a crash it tells when the attempt ended."""

@@ -132,6 +132,7 @@ class Settings:
     max_requeues: int = _setting(20, _count, "N", "requeues that one Slurm job may have (20)")
     node_timeout: float = _setting(300, _seconds, "SECONDS", "wait for a silent node (300)")
     peer_port: int | None = _setting(None, _port, "PORT", "where the nodes' supervisors meet")
+    on_event: str | None = _setting(None, _text, "COMMAND", "run at each restart and ending")
     checkpoint_dir: Path | None = _setting(
         None, _path, "DIR", "where checkpoints go, when we cannot see the saves"
     )

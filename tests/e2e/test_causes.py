@@ -1,7 +1,6 @@
 """Each way to die, produced for real where a CPU can, named, and answered."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -48,7 +47,7 @@ def test_work_is_no_hang_and_a_refused_allocation_is_running_out(tmp_path, refer
     run = strained(tmp_path, "work=2 allocate=6", "--stall-timeout", 1.5).ok()
     assert (tmp_path / "fired-work").exists()
     assert endings_in(tmp_path) == ["out_of_memory", "success"]
-    assert "an allocation of 1024 TiB was refused" in run.said
+    assert "an allocation of 64 TiB was refused" in run.said
     assert result_in(tmp_path) == reference
 
 
@@ -77,14 +76,7 @@ def test_gpu_memory_has_remedies_of_its_own_and_one_needs_consent(tmp_path):
 
 
 def test_a_checkpoint_that_will_not_load_gives_way_to_the_one_before(tmp_path, reference):
-    assert strained(tmp_path, "crash=10", "--retries", 0).status == 139
-    spoiled = tmp_path / "out/checkpoint-8/optimizer.pt"
-    before, data = spoiled.stat(), spoiled.read_bytes()
-    start = data.index(b"\x80\x02")  # of the pickle inside the archive
-    spoiled.write_bytes(data[:start] + b"\xff" * 64 + data[start + 64 :])
-    os.utime(spoiled, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-    run = strained(tmp_path, "", "--resume").ok()
+    run = strained(tmp_path, "unloadable=8 crash=10").ok()
     assert "rank 0 could not load the checkpoint" in run.said
     assert "attempt 3 resumes from out/checkpoint-4" in run.said
     assert steps_in(tmp_path) == f"{span(1, 9)} {span(5, 12)}"
@@ -163,8 +155,6 @@ list(torch.utils.data.DataLoader(Decoded([0]), num_workers=1))
 
 def test_fewer_data_preparation_processes_need_consent(tmp_path, cgroups):
     script = """
-import sys
-sys.modules["torch"] = None
 import datasets
 def prepare(batch):
     return {"size": [len(b"x" * (2**30 * (len(batch["a"]) == 1)))] * len(batch["a"])}

@@ -1,5 +1,6 @@
 """Every way for a launch to end, with a job that needs no torch. `finish` checks for leftovers."""
 
+import json
 import os
 import signal
 import subprocess
@@ -156,6 +157,18 @@ def test_array_tasks_stay_apart_and_a_requeue_is_the_same_run(tmp_path):
     env = {"SLURM_JOB_ID": 71, "SLURM_ARRAY_TASK_ID": 1, "SLURM_RESTART_COUNT": 1}
     requeued = harness.safelaunch(["--fresh", *WAIT, "out-20260102-0930"], tmp_path, env=env).ok()
     assert "continuing" in requeued.said
+
+
+def test_the_users_command_hears_of_each_restart_and_ending_and_cannot_spoil_the_run(tmp_path):
+    script = "import os; os.environ['SAFELAUNCH_ATTEMPT'] == '1' and os.kill(os.getpid(), 9)"
+    flags = ["--on-event", "tee -a events; exit 3"]
+    run = harness.safelaunch([*flags, *DIRECT, "-c", script], tmp_path).ok()
+    events = map(json.loads, (tmp_path / "events").read_text().splitlines())
+    assert [(each["event"], each["cause"], each["attempt"]) for each in events] == [
+        ("restart", "killed", 2),
+        ("end", "success", 2),
+    ]
+    assert (run.stdout, "the --on-event command exited 3" in run.said) == ("", True)
 
 
 def test_a_torn_journal_is_passed_over(tmp_path):

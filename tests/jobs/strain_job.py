@@ -116,12 +116,18 @@ class Strain(transformers.TrainerCallback):
             download(4)
             compute(4)
         if once("allocate", step):
-            torch.empty(1 << 50, dtype=torch.uint8)
+            torch.empty(1 << 46, dtype=torch.uint8)
         if strain.get("gpu") == step and args.per_device_train_batch_size > 1:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         if strain.get("slow") == step and timeout_s() < 60:
             time.sleep(timeout_s() * 3)
         common.note_step(step)
+
+    def on_step_end(self, args, state, control, optimizer, **kwargs):
+        # torch saves any object, and loads only those that it trusts.
+        optimizer.param_groups[0].pop("started", None)
+        if once("unloadable", state.global_step):
+            optimizer.param_groups[0]["started"] = datetime.date.min
 
     def on_prediction_step(self, args, state, control, **kwargs):
         if "gpu_eval" in strain and args.eval_accumulation_steps != 1:
