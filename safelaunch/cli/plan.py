@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from safelaunch.cli.plan_text import plan_lines
 from safelaunch.errors import EXIT_REFUSED
@@ -78,9 +78,15 @@ def plan_document(plan: Plan) -> dict[str, object]:
 
 
 def show_plan(
-    job: Job, budget: Budget, measured: Sequence[Measured], *, share_weights: str, as_json: bool
+    job: Job,
+    budget: Budget,
+    measured: Sequence[Measured],
+    *,
+    share_weights: str,
+    as_json: bool,
+    disabled: Collection[str] = (),
 ) -> int:
-    plan = make_plan(job, budget, measured, share_weights=share_weights)
+    plan = make_plan(job, budget, measured, share_weights=share_weights, disabled=disabled)
     if as_json:
         print(json.dumps(plan_document(plan), indent=2))
     else:

@@ -4,5 +4,24 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class ZeroUsage:
+    """The settings that were in force."""
+
+    stage: int = 0
+    trains_on_host: bool = False
+    offloads_to: frozenset[str] = frozenset()  # cpu or nvme; of the optimizer and the weights
+    offloads_optimizer: bool = False
+    pins: bool = False
+    keeps_gathered_weights: bool = False
+    pipelines_loading: bool = False
+
+
+@dataclass(frozen=True)
 class EngineUsage:
-    pass
+    zero: ZeroUsage = ZeroUsage()
+    had_its_way: bool = False  # at the latest spike, which we had expected to fit
+    read_whole_files: bool = False
+    loaded_whole: bool = False  # under ZeRO-3, on every rank
+    is_one_node_of_ranks: bool = False  # more than one rank, and all of them here
+    has_nothing_to_resume: bool = False  # for certain
+    has_nvme_folder: bool = False

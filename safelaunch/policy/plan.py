@@ -1,10 +1,11 @@
 """Whether a job fits its budget, as launched and with the remedies that it needs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from safelaunch.policy.budget import Budget
+from safelaunch.policy.engine_remedies import LIGHT_ENGINE, UNPINNED
 from safelaunch.policy.estimate import advice, weights
 from safelaunch.policy.estimate.amounts import Amounts
 from safelaunch.policy.estimate.forecast import Forecast, Measured, forecast
@@ -49,6 +50,7 @@ class Plan:
     adjustments: dict[str, int]
     refuses: bool
     share_weights: str
+    disabled: frozenset[str] = frozenset()
 
     @property
     def request_gib(self) -> int | None:
@@ -58,7 +60,9 @@ class Plan:
         return math.ceil(max(highs) / GIB) if highs else None
 
 
-def _choices(job: Job, budget: Budget, share_weights: str) -> dict[str, list[int]]:
+def _choices(
+    job: Job, budget: Budget, share_weights: str, disabled: Collection[str]
+) -> dict[str, list[int]]:
     """For each remedy that could apply, its values from the gentlest to the strongest."""
     choices: dict[str, list[int]] = {}
     if job.model:
@@ -68,10 +72,14 @@ def _choices(job: Job, budget: Budget, share_weights: str) -> dict[str, list[int
             choices[SHARE_WEIGHTS] = [1]
     ranks, workers = job.local_ranks, job.training.loader_workers
     choices[CONCURRENT_LOADS] = [ranks >> halvings for halvings in range(1, ranks.bit_length())]
+    if job.engine.name != "torch":
+        choices[LIGHT_ENGINE] = [1]
+    if job.engine.name == "deepspeed" and not job.training.on_cpu:
+        choices[UNPINNED] = [1]
     if workers or job.training.may_have_workers:
         choices[PREFETCH] = [1]
         choices[LOADER_WORKERS] = [workers >> n for n in range(1, workers.bit_length())] + [0]
-    return {name: values for name, values in choices.items() if values}
+    return {name: values for name, values in choices.items() if values and name not in disabled}
 
 
 def _cannot_fit(
@@ -108,11 +116,16 @@ def _is_enough(trial: Forecast, best: Forecast, budget_bytes: int, bound: str) -
 
 
 def make_plan(
-    job: Job, budget: Budget, measured: Sequence[Measured] = (), *, share_weights: str = "auto"
+    job: Job,
+    budget: Budget,
+    measured: Sequence[Measured] = (),
+    *,
+    share_weights: str = "auto",
+    disabled: Collection[str] = (),
 ) -> Plan:
-    choices = _choices(job, budget, share_weights)
+    choices = _choices(job, budget, share_weights, disabled)
     refuses = _cannot_fit(job, budget, choices, measured)
-    proven = _proven_choices(measured)
+    proven = {name: x for name, x in _proven_choices(measured).items() if name not in disabled}
     choices |= proven
     adjustments = {name: values[-1] for name, values in choices.items()}
     # Give up the costliest remedies first.
@@ -138,6 +151,7 @@ def make_plan(
         adjustments={name: adjustments[name] for name in choices if name in adjustments},
         refuses=refuses,
         share_weights=share_weights,
+        disabled=frozenset(disabled),
     )
 
 
@@ -145,7 +159,7 @@ def ways_out(plan: Plan) -> list[str]:
     """Changes that are the user's to make, each of which would make the job fit."""
 
     def fits(job: Job) -> bool:
-        choices = _choices(job, plan.budget, plan.share_weights)
+        choices = _choices(job, plan.budget, plan.share_weights, plan.disabled)
         safe = {name: values[-1] for name, values in choices.items() if name != LOADER_WORKERS}
         return forecast(job, safe).peak.likely <= plan.budget.bytes
 

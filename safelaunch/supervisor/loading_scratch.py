@@ -1,4 +1,4 @@
-"""The folders that hold shared weights."""
+"""The folders that hold shared weights, and a light save's temporary file."""
 
 import os
 import stat
@@ -100,6 +100,21 @@ def make_places(scratch_name: str) -> list[Place]:
                     our_bytes=bytes_in(folder),
                 )
     return list(places.values())
+
+
+def free_disk_bytes(other_folders: Iterable[Path]) -> dict[str, int]:
+    """By writable folder whose files are not RAM: node-local ones first, then the others given."""
+    local = (
+        parent
+        for parent in scratch_parents()
+        if _named_by_user() or _file_system_type(parent) in _DISK_FILE_SYSTEMS
+    )
+    free_bytes = {}
+    for folder in (*local, *other_folders):
+        if os.access(folder, os.W_OK) and _file_system_type(folder) not in _MEMORY_FILE_SYSTEMS:
+            with suppress(OSError):
+                free_bytes[str(folder)] = psutil.disk_usage(str(folder)).free
+    return free_bytes
 
 
 def is_mapped(folder: Path, pids: Iterable[int]) -> bool:

@@ -1,12 +1,15 @@
 """The check before launch, and the plan that is made again when the script shows its model."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from safelaunch.errors import RefusedError
 from safelaunch.job.reported import as_reported
 from safelaunch.policy.budget import Budget
+from safelaunch.policy.engine_remedies import UNPINNED
+from safelaunch.policy.engine_settings import init_config
 from safelaunch.policy.estimate.advice import space_warnings
 from safelaunch.policy.estimate.forecast import Forecast
 from safelaunch.policy.job import Job
@@ -20,13 +23,14 @@ from safelaunch.policy.plan import (
     ways_out,
 )
 from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH, describe
-from safelaunch.protocol import Message, Phase
+from safelaunch.protocol import Message, Phase, Proceed
+from safelaunch.protocol.engines import WhichEngine, Zero3ToCome
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import format_size
 
 _PAST_PHASES = (Phase.DATA, Phase.LOAD)
-_STILL_POSSIBLE_AFTER_LOADING = (PREFETCH, LOADER_WORKERS)
+_STILL_POSSIBLE_AFTER_LOADING = (UNPINNED, PREFETCH, LOADER_WORKERS)
 
 
 class Rank(Protocol):
@@ -53,22 +57,36 @@ class Planner:
         share_weights: str,
         force: bool,
         say: Callable[[str], None],
+        disabled: Collection[str] = (),
     ) -> None:
         self._job, self._budget, self._measured = job, budget, measured
         self._share_weights, self._force, self._say = share_weights, force, say
+        self._disabled = disabled
         self._configured = self._plan = self._make_plan(job)
         if not job.devices_here and not job.training.on_cpu:
             # It will train on the CPU, unless it has devices of a kind that we do not know.
             # That is reason enough for remedies and a warning, but not for a refusal.
             self._plan = self._make_plan(job.without_gpus)
+        self._latest_job = job  # as an attempt's ranks report it, once they have
         self._has_warned = self._has_reported = False
         self._late_plans: dict[str, LatePlan] = {}
         self.summary = _need(self._plan)
         self.late_adjustments: dict[str, int] = {}
 
+    @property
+    def shortfall_bytes(self) -> int:
+        """How far the likely peak lies above the budget, with every remedy that helps."""
+        return max(0, math.ceil(self._configured.adjusted.peak.likely) - self._budget.bytes)
+
     def _make_plan(self, job: Job) -> Plan:
         try:
-            return make_plan(job, self._budget, self._measured, share_weights=self._share_weights)
+            return make_plan(
+                job,
+                self._budget,
+                self._measured,
+                share_weights=self._share_weights,
+                disabled=self._disabled,
+            )
         except Exception as error:  # a job needs no estimate to run
             self._say(f"going on without an estimate: {type(error).__name__}: {error}")
             return make_plan(Job(job.script), self._budget)
@@ -105,6 +123,10 @@ class Planner:
         self._say(f"  any one of these fits: {', '.join(ways_out(plan))}")
 
     def handle(self, rank: Rank, message: Message) -> bool:
+        if isinstance(message, WhichEngine):
+            config = init_config(self._latest_job)
+            rank.answer(Zero3ToCome(config) if config else Proceed())
+            return True
         if not isinstance(message, AboutToTrain):
             return False
         # The ranks of a job report the same, and get the same answer.
@@ -121,6 +143,7 @@ class Planner:
         plan = self._make_plan(as_reported(self._job, facts, rank))
         if (model := plan.job.model) is None:
             return
+        self._latest_job = plan.job
         to_come = {name: x for name, x in plan.adjusted.phases.items() if name not in _PAST_PHASES}
         plan = replace(plan, adjusted=Forecast(to_come))
         if self._plan.adjusted.peak_phase is None and not self._has_reported:

@@ -1,12 +1,23 @@
+import fcntl
+import io
 import json
 import os
 import pickle
+import pty
+import struct
+import subprocess
+import sys
+import termios
+import zipfile
+from unittest import mock
 
+import psutil
 import pytest
 
 from safelaunch.checkpoints.files import file_problem
 from safelaunch.checkpoints.manifest import first_change, take_manifest
-from safelaunch.checkpoints.verify import judge_all, problem_of
+from safelaunch.checkpoints.verify import deep_read_bytes, judge_all, problem_of
+from safelaunch.sizes import GIB, MIB
 from tests.unit.fake_checkpoints import (
     PEFT,
     SAVE_STATE,
@@ -78,3 +89,72 @@ def test_a_manifest_sees_other_weights_but_not_logs_or_file_times(tmp_path):
     assert first_change(folder, manifest) is None
     write_file(folder / "model.safetensors", fill=b"b")
     assert first_change(folder, manifest) == "model.safetensors has changed since the save"
+
+
+def write_sparse(path, size_bytes):
+    """A torch file with a hole for its tensor."""
+
+    class Holes(io.FileIO):
+        def write(self, data):
+            if len(data) < GIB:
+                return super().write(data)
+            self.seek(len(data), os.SEEK_CUR)
+            return len(data)
+
+    with (
+        Holes(path, "w") as file,
+        zipfile.ZipFile(file, "w") as archive,
+        archive.open("archive/data/0", "w", force_zip64=True) as member,
+        mock.patch("zipfile.crc32", return_value=0),
+    ):
+        for _ in range(size_bytes // GIB):
+            member.write(bytes(GIB))
+
+
+def read_so_far_bytes():
+    return psutil.Process().io_counters().read_chars
+
+
+def test_verifying_100_gb_reads_next_to_nothing(tmp_path):
+    folder = write_checkpoint(tmp_path / "checkpoint-4", TRAINER)
+    write_sparse(folder / "optimizer.pt", 100 * GIB)
+    before_bytes = read_so_far_bytes()
+    assert problem_of(folder) is None
+    assert read_so_far_bytes() - before_bytes < MIB
+    os.truncate(folder / "optimizer.pt", 99 * GIB)
+    assert problem_of(folder) == "optimizer.pt is cut short or damaged"
+
+
+def test_a_deep_check_reads_it_all_behind_a_progress_bar(tmp_path):
+    folder = write_checkpoint(tmp_path / "checkpoint-4", TRAINER)
+    chunks = []
+    assert problem_of(folder, deep=True, on_read=chunks.append) is None
+    assert MIB < sum(chunks) == pytest.approx(deep_read_bytes(folder), rel=0.01)
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    command = [sys.executable, "-m", "safelaunch", "checkpoints", "--deep", "."]
+    listing = subprocess.check_output(command, cwd=tmp_path, stderr=terminal, text=True)
+    os.close(terminal)
+    assert b"/1.00M" in os.read(screen, 4096) and listing.split() == ["checkpoint-4", "good"]
+    os.close(screen)
+
+
+def test_a_file_in_torchs_format_from_before_zip_is_needed_whole(tmp_path):
+    import torch
+
+    path = tmp_path / "optimizer.pt"
+    state = {"moments": torch.ones(100), "weights": torch.ones(7).bfloat16()}
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    assert file_problem(path) is None
+    os.truncate(path, path.stat().st_size - 1)
+    assert file_problem(path) == "is cut short or damaged"
+
+
+def test_an_index_of_shards_is_read_without_being_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(Trap()))
+    assert problem_of(tmp_path) == ".metadata is no index of shards"
+    assert not (tmp_path / "ran").exists()

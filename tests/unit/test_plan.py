@@ -63,7 +63,8 @@ def test_only_the_remedies_that_are_needed(budget_gib, setting, adjustments):
 
 def test_a_remedy_that_cannot_help_is_not_applied():
     job = replace(OFFLOADED, local_ranks=4, training=replace(OFFLOADED.training, loader_workers=2))
-    assert make_plan(job, gib(100)).adjustments == {}
+    assert make_plan(job, gib(100)).adjustments == {"unpinned": 1}
+    assert make_plan(job, gib(100), disabled=["unpinned"]).adjustments == {}
 
 
 def test_workers_are_cut_only_to_escape_certain_death():
@@ -100,14 +101,14 @@ def test_a_refusal_gives_figure_limit_cause_and_ways_out():
         "  the limit is a test's",
         "  52.2 GiB is offloaded optimizer state, for 7B parameters under ds.json",
         f"  any one of these fits: ask for {make_plan(OFFLOADED, gib(62)).request_gib} GiB,"
-        " use 3 nodes, offload to NVMe, offload nothing (if the GPUs have room), train with LoRA",
+        " use 2 nodes, offload to NVMe, offload nothing (if the GPUs have room), train with LoRA",
         "  --force launches anyway",
     ]
 
 
 def test_force_turns_a_refusal_into_a_warning():
     said = []
-    assert planner(OFFLOADED, gib(62), said, force=True).check() == {}
+    assert planner(OFFLOADED, gib(62), said, force=True).check() == {"unpinned": 1}
     assert said[0].startswith("this job may run out of host RAM while setting up")
 
 
@@ -123,6 +124,30 @@ def test_a_job_that_fits_but_could_not_resume_is_told_so():
     assert len(said) == 1 and "resuming it may not" in said[0]
 
 
+def test_the_shortfall_is_what_the_remedies_leave():
+    assert planner(OFFLOADED, gib(200), []).shortfall_bytes == 0
+    peak_bytes = make_plan(OFFLOADED, gib(62)).adjusted.peak.likely
+    assert planner(OFFLOADED, gib(62), []).shortfall_bytes == pytest.approx(peak_bytes - 62 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("engine", "training", "phase"),
+    [
+        (Engine("deepspeed", zero_stage=2), Training(lora=Lora(), uses_trainer=True), "save"),
+        (Engine("deepspeed", zero_stage=3, loads_sharded=True), Training(resumes=True), "resume"),
+        (Engine("fsdp", fsdp_version=2, gathers_on_save=True), Training(uses_trainer=True), "save"),
+    ],
+)
+def test_a_spike_that_the_light_way_avoids_is_no_reason_to_refuse(engine, training, phase):
+    job = replace(EIGHT_COPIES, engine=engine, training=training, loading=Loading("auto", True))
+    plan = make_plan(job, gib(30))
+    assert plan.as_launched.counted[phase].likely > 30 * GIB > plan.adjusted.counted[phase].likely
+    assert "light_engine" in plan.adjustments and not plan.refuses
+    assert (
+        make_plan(job, gib(30), disabled=["light_engine"]).adjusted.verdict(30 * GIB) == "exceeds"
+    )
+
+
 def test_a_measured_peak_replaces_the_estimate():
     measured = [Measured(phase, 30 * GIB, False, {}) for phase in ("load", "train", "final")]
     plan = make_plan(OFFLOADED, gib(62), measured)
@@ -133,7 +158,12 @@ def test_a_peak_cut_off_by_a_kill_is_a_lower_bound():
     estimated = make_plan(OFFLOADED, gib(200)).as_launched.counted["train"]
 
     def after_kill(size_gib):
-        plan = make_plan(OFFLOADED, gib(200), [Measured("train", size_gib * GIB, True, {})])
+        plan = make_plan(
+            OFFLOADED,
+            gib(200),
+            [Measured("train", size_gib * GIB, True, {})],
+            disabled=["unpinned"],
+        )
         return plan.as_launched.counted["train"], plan.refuses
 
     assert after_kill(10) == (estimated, False)
@@ -178,7 +208,7 @@ def test_a_late_plan_warns_once_and_answers_every_rank():
     for number in range(2):
         rank = SimpleNamespace(info=RankInfo(number, number, 2, 2), answer=answers.append)
         assert late.handle(rank, facts) and not late.handle(rank, Progress("train"))
-    assert answers == [LatePlan({})] * 2
+    assert answers == [LatePlan({"unpinned": 1})] * 2
     assert said[0].startswith("big has 7B parameters: it needs about")
     assert sum("may run out of host RAM" in line for line in said) == 1
 

@@ -38,7 +38,7 @@ _OTHER_WAITS = {
 }
 
 
-def _ways_to_wait() -> Iterator[tuple[Any, str]]:
+def ways_to_wait() -> Iterator[tuple[Any, str]]:
     for module_name, names in _OTHER_WAITS.items():
         module = sys.modules.get(module_name)
         yield from ((module, name) for name in names if hasattr(module, name))
@@ -86,7 +86,7 @@ class HeldTurn:
         self._is_held = True
         self._loads_in_progress += 1
         if outlasts_load and not self._originals:
-            for owner, name in _ways_to_wait():
+            for owner, name in ways_to_wait():
                 self._originals.append((owner, name, vars(owner)[name]))
                 wrap(owner, name, self._give_up_first)
 

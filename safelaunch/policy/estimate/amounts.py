@@ -1,7 +1,9 @@
 """The counts and widths that every engine's terms are made from."""
 
 import math
+from dataclasses import replace
 
+from safelaunch.policy.engine_remedies import LIGHT_ENGINE, UNPINNED
 from safelaunch.policy.estimate import shapes
 from safelaunch.policy.estimate.terms import ALWAYS, PROBABLY, Span, exactly
 from safelaunch.policy.job import BYTES_PER_PARAMETER, Job, Lora, Model
@@ -58,6 +60,9 @@ class Amounts:
     def __init__(self, job: Job, model: Model, adjustments: Adjustments) -> None:
         self.job, self.model, self.adjustments = job, model, adjustments
         self.engine, self.training = job.engine, job.training
+        if UNPINNED in adjustments:
+            self.engine = replace(job.engine, pins_optimizer=False, pins_parameters=False)
+        self.is_light = LIGHT_ENGINE in adjustments
         self.ranks = job.local_ranks
         self.node_share = 1 if job.engine.shards_within_node else 1 / job.nodes  # of each shard
         self.tensors = shapes.tensors_of(model)

@@ -63,6 +63,11 @@ def phases(amounts: Amounts) -> Phases:
             [Term("the checkpoint's weights", PROBABLY * trainable * readers)],
             [Term("the checkpoint's optimizer state", PROBABLY * optimizer)],
         )
+        if amounts.is_light and engine.fsdp_version == 2:
+            gathered = saving = [weights.piece_being_saved(amounts)]
+            reading = [*stepped[len(shards) :], *gathered]
+        elif amounts.is_light:  # the files are mapped, but FSDP1 scatters copies of the optimizer's
+            reading = [Term("the checkpoint's optimizer state", PROBABLY * optimizer)]
     else:
         gathered = [Term("the full state dict on rank 0", POSSIBLY * whole)]
         shard = trainable.at_least(saved_optimizer) * PROBABLY * amounts.node_share

@@ -73,6 +73,13 @@ def shard_being_saved(amounts: Amounts, size: Span) -> Term:
     return Term("a shard of weights being saved", size.at_most(shard_bytes) * Span(0, 1, 2))
 
 
+def piece_being_saved(amounts: Amounts) -> Term:
+    """All that a light save holds of the weights at one time."""
+    return Term(
+        "a tensor on its way to disk", amounts.width * amounts.largest_tensor * Span(0, 1, 2)
+    )
+
+
 def merged(amounts: Amounts) -> list[Term]:
     lora = amounts.training.lora
     size = amounts.parameters * amounts.width * Span(0, 1, amounts.ranks)

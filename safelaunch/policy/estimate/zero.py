@@ -39,6 +39,13 @@ def _flattening(state: ZeroState) -> list[Term]:
         return []
     lacks_room = state.weights_size.likely + state.trainable_size.likely > ASSUMED_DEVICE_BYTES
     happens = PROBABLY if lacks_room or amounts.job.older_than("deepspeed", 0, 18, 7) else POSSIBLY
+    if amounts.is_light:
+        return [
+            Term(
+                "two copies of the weights on one rank at a time",
+                state.trainable_size * 2 * happens,
+            )
+        ]
     size = state.trainable_size * 2 * amounts.ranks * happens
     return [Term("two copies of the weights on each rank, to flatten them", size)]
 
@@ -85,6 +92,8 @@ def _in_a_step(state: ZeroState) -> list[Term]:
 
 def _saving_weights(state: ZeroState) -> list[Term]:
     amounts = state.amounts
+    if amounts.is_light and (state.stage < 3 or amounts.engine.gathers_on_save):
+        return [weights.piece_being_saved(amounts)]
     if state.stage < 3:
         clones = not amounts.job.older_than("deepspeed", 0, 9, 3)
         size = state.weights_size * amounts.ranks * clones
@@ -161,7 +170,7 @@ def phases(amounts: Amounts) -> Phases:
             _flattening(state),
             [*ready, Term("a block of the optimizer being built", block)],
         ),
-        Phase.RESUME: ready + _reading(state),
+        Phase.RESUME: stepped if amounts.is_light else ready + _reading(state),
         Phase.TRAIN: [*stepped, *_in_a_step(state), forked],
         Phase.SAVE: [*stepped, *saving, forked],
         Phase.FINAL: stepped + fullest(scaled(saving_weights, PROBABLY), weights.merged(amounts)),

@@ -1,0 +1,79 @@
+"""Tells the supervisor, once an engine is set up, what a save will add to host RAM."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from safelaunch.agent.hooks import stepping_aside, wrap
+from safelaunch.agent.link import link
+from safelaunch.protocol.engines import SaveCost
+
+_FEATURE = "knowing what a save takes"
+_FLOAT32_BYTES = 4
+_ADAM_MOMENTS = 2
+
+
+def whole_bytes(weight: Any) -> int:
+    """Of all its shards together."""
+    return int(getattr(weight, "ds_numel", weight.numel()) * weight.element_size())
+
+
+def _deepspeed_cost(engine: Any) -> SaveCost:
+    sizes = [whole_bytes(each) for each in engine.parameters()]
+    on_host = engine.device.type == "cpu"
+    offloads = bool(engine.zero_use_cpu_optimizer())
+    # torch.save brings the optimizer's flat tensors from the device one at a time.
+    flat_parameters = sum(
+        getattr(each, "ds_numel", each.numel())
+        for each in engine.parameters()
+        if each.requires_grad
+    ) / (engine.world_size if engine.zero_optimization() else 1)
+    if engine.zero_optimization_stage() == 3:
+        flat_parameters = min(flat_parameters, engine.zero_sub_group_size())
+        copies = engine.global_rank == 0 and engine.zero_gather_16bit_weights_on_model_save()
+    else:
+        copies = True
+    flat_bytes = 0 if on_host or offloads else math.ceil(flat_parameters) * _FLOAT32_BYTES
+    light_bytes = max(flat_bytes, max(sizes, default=0))
+    return SaveCost(max(light_bytes, sum(sizes) * copies), light_bytes)
+
+
+def _fsdp_cost(accelerator: Any, model: Any) -> SaveCost:
+    plugin = accelerator.state.fsdp_plugin
+    is_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2
+    weights = list(model.parameters())
+    shards = 1 if is_fsdp2 else accelerator.num_processes  # FSDP1's weights look like its shards
+    trained_bytes = sum(whole_bytes(each) for each in weights if each.requires_grad)
+    state_bytes = shards * max(sum(map(whole_bytes, weights)), trained_bytes * _ADAM_MOMENTS)
+    on_host = all(each.device.type == "cpu" for each in weights)
+    piece_bytes = shards * max(map(whole_bytes, weights), default=0)
+    if "FULL" not in str(plugin.state_dict_type):
+        shard_bytes = piece_bytes if on_host else state_bytes // accelerator.num_processes
+        return SaveCost(shard_bytes, shard_bytes)
+    plain_bytes = state_bytes if accelerator.is_main_process else piece_bytes
+    return SaveCost(plain_bytes, piece_bytes if is_fsdp2 else plain_bytes)
+
+
+def _prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    prepared = original(accelerator, *args, **kwargs)
+    with stepping_aside(_FEATURE):
+        if accelerator.distributed_type == "FSDP":
+            for item in prepared if isinstance(prepared, tuple) else [prepared]:
+                if hasattr(item, "named_parameters"):
+                    link.tell(_fsdp_cost(accelerator, item))
+    return prepared
+
+
+def _set_up(original: Callable[..., None], engine: Any, /, *args: Any, **kwargs: Any) -> None:
+    link.claim_rank()
+    original(engine, *args, **kwargs)
+    with stepping_aside(_FEATURE):
+        link.tell(_deepspeed_cost(engine))
+
+
+def hook_accelerator(module: Any) -> None:
+    wrap(module.Accelerator, "prepare", _prepare)
+
+
+def hook_deepspeed(engine_module: Any) -> None:
+    wrap(engine_module.DeepSpeedEngine, "__init__", _set_up)

@@ -1,0 +1,80 @@
+"""DeepSpeed's `zero_optimization` section: what it says, and what the remedies make of it.
+
+The stage and `sub_group_size` are never touched, and offload is never turned on: a checkpoint
+from before any of those would not load.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from safelaunch.policy import engine_remedies as remedies
+from safelaunch.policy.engine_usage import ZeroUsage
+from safelaunch.policy.job import Job
+from safelaunch.policy.remedy import Adjustments
+
+Section = Mapping[str, Any]
+
+_OFFLOADS = ("offload_optimizer", "offload_param")
+# Each may be written with or without `stage3_` before it.
+_LIVE_LIMITS = ("max_live_parameters", "max_reuse_distance", "prefetch_bucket_size")
+
+
+def _offloads(section: Section) -> dict[str, Section]:
+    names = _OFFLOADS if section.get("stage") == 3 else _OFFLOADS[:1]
+    parts = {name: part for name in names if isinstance(part := section.get(name), dict)}
+    return {name: part for name, part in parts.items() if part.get("device") in ("cpu", "nvme")}
+
+
+def _key(section: Section, name: str) -> str:
+    return name if name in section else f"stage3_{name}"
+
+
+def usage_of(section: Section, trains_on_host: bool) -> ZeroUsage:
+    offloads, stage = _offloads(section), section.get("stage")
+    return ZeroUsage(
+        stage=stage if isinstance(stage, int) else 0,
+        trains_on_host=trains_on_host,
+        offloads_to=frozenset(part["device"] for part in offloads.values()),
+        offloads_optimizer="offload_optimizer" in offloads,
+        pins=any(part.get("pin_memory", True) for part in offloads.values()),
+        keeps_gathered_weights=stage == 3
+        and any(section.get(_key(section, name)) != 0 for name in _LIVE_LIMITS),
+        pipelines_loading=bool(section.get("pipeline_loading_checkpoint")),
+    )
+
+
+def adjusted(section: Section, adjustments: Adjustments, nvme_folder: str | None) -> dict[str, Any]:
+    result = dict(section)
+    is_stage_3 = section.get("stage") == 3
+    for name, part in _offloads(section).items():
+        result[name] = part = dict(part)
+        if remedies.UNPINNED in adjustments:
+            part["pin_memory"] = False
+        if part["device"] != "cpu":
+            continue
+        if remedies.NVME_OFFLOAD in adjustments and is_stage_3:
+            part |= {"device": "nvme", "nvme_path": nvme_folder}
+        elif remedies.NO_OFFLOAD in adjustments:
+            result[name] = {"device": "none"}
+    if is_stage_3 and remedies.LIVE_PARAMETERS in adjustments:
+        result |= {_key(section, name): 0 for name in _LIVE_LIMITS}
+    if is_stage_3 and remedies.PIPELINED_LOADING in adjustments:
+        result["pipeline_loading_checkpoint"] = True
+    return result
+
+
+def init_config(job: Job) -> dict[str, Any] | None:
+    """What `zero.Init` needs to shard a model for this job. None if it is not to be used."""
+    engine = job.engine
+    if engine.zero_stage != 3 or engine.parameter_offload == "nvme" or job.loading.quantised_bits:
+        return None
+    section: dict[str, Any] = {"stage": 3}
+    if engine.parameter_offload:
+        section["offload_param"] = {"device": "cpu", "pin_memory": bool(engine.pins_parameters)}
+    precision = engine.precision or job.training.mixed_precision
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "zero_optimization": section,
+        "bf16": {"enabled": precision == "bfloat16"},
+        "fp16": {"enabled": precision == "float16"},
+    }

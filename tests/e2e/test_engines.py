@@ -1,0 +1,201 @@
+"""Real DeepSpeed and FSDP2: the light ways change no file, and checkpoints pass both ways."""
+
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from safelaunch.checkpoints.verify import find_checkpoints, problem_of
+from tests import harness
+from tests.e2e.engine_support import (
+    OFFLOAD,
+    TRAIN,
+    in_one_launch,
+    llama,
+    model_files,
+    result_of,
+    words,
+)
+from tests.e2e.support import made, steps_in
+
+BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
+BEST |= {"metric_for_best_model": "loss", "greater_is_better": True}  # so not the last one
+TRAININGS = {
+    "deepspeed": {
+        "zero1": ("deepspeed-1", [], {}),
+        "zero2-lora": ("deepspeed-2", ["--lora", "lm_head"], {}),
+        "zero3-best": ("deepspeed-3", [], {"arguments": BEST}),
+        "zero2-lora-loop": ("deepspeed-2", ["--loop", "--lora"], {}),
+        "zero3-loop": ("deepspeed-3", ["--loop"], {}),
+    },
+    "fsdp": {
+        "full-best": ("fsdp-full", [], {"arguments": BEST}),
+        "sharded": ("fsdp-sharded", [], {}),
+        "full-loop": ("fsdp-full", ["--loop"], {}),
+        "sharded-loop": ("fsdp-sharded", ["--loop"], {}),
+    },
+}
+# What no resume reads, unless it is there.
+SPARE = {"README.md", "zero_to_fp32.py", "zero_to_torch.py", "training_args.bin", "config.json"}
+SPARE |= {"generation_config.json", "adapter_config.json"}
+SPARE |= {"model.safetensors", "adapter_model.safetensors"}
+
+# Starts safelaunch with remedies in force, since few of them can be earned without a GPU.
+WITH_REMEDIES = """
+import json, sys
+from safelaunch.cli.main import main
+from safelaunch.supervisor.planning import Planner
+remedies = dict.fromkeys(json.loads(sys.argv.pop(1)), 1)
+Planner.check = lambda _: remedies
+sys.exit(main())
+"""
+
+
+def trainings(family, into, start_from=None):
+    for name, (engine, flags, options) in TRAININGS[family].items():
+        start = {"start": f"{start_from}/{name}/checkpoint-2"} if start_from else {}
+        yield words(engine, f"{into}/{name}", *flags, **options, **start)
+
+
+@pytest.fixture(scope="module")
+def plain_folder(tmp_path_factory):
+    """Where each family's trainings have run under the plain launcher."""
+    folders = {}
+
+    def folder_of(family):
+        if family not in folders:
+            folder = tmp_path_factory.mktemp(family)
+            job = [TRAIN, *in_one_launch(trainings(family, "plain"))]
+            harness.plain([*harness.ddp_flags(2), *job], folder).ok()
+            folders[family] = folder
+        return folders[family]
+
+    return folder_of
+
+
+@pytest.mark.parametrize("family", TRAININGS)
+def test_light_saves_and_resumes_give_the_files_of_the_plain_launcher(family, plain_folder):
+    folder = plain_folder(family)
+    job = in_one_launch([*trainings(family, "ours"), *trainings(family, "ours-resumed", "plain")])
+    flags = ["--light-engine", "on", *harness.ddp_flags(2)]
+    said = harness.safelaunch([*flags, TRAIN, *job], folder).ok().said
+    assert "saving without a host copy" in said and "mapping the checkpoint" in said
+    job = in_one_launch(trainings(family, "plain-resumed", "ours"))
+    harness.plain([*harness.ddp_flags(2), TRAIN, *job], folder).ok()
+
+    for name in TRAININGS[family]:
+        expected = model_files(folder / "plain" / name / "final")
+        for way in ("ours", "ours-resumed", "plain-resumed"):
+            assert model_files(folder / way / name / "final") == expected, (way, name)
+        if name.endswith("best"):
+            state = json.loads(
+                (folder / "ours" / name / "checkpoint-4/trainer_state.json").read_text()
+            )
+            assert state["best_model_checkpoint"].endswith("checkpoint-2")
+
+
+def damaged_in_turn(checkpoint):
+    """Yields each file's name and its damage, while that file alone is damaged."""
+    for path in sorted(path for path in checkpoint.rglob("*") if path.is_file()):
+        whole, name = path.read_bytes(), str(path.relative_to(checkpoint))
+        for size_bytes in (len(whole) - 2, len(whole) // 2, 0):
+            os.truncate(path, size_bytes)
+            yield name, size_bytes
+        path.unlink()
+        yield name, "removed"
+        path.write_bytes(whole)
+
+
+@pytest.mark.parametrize("family", TRAININGS)
+def test_every_file_that_a_resume_reads_is_needed_whole(family, plain_folder, tmp_path):
+    originals = [
+        plain_folder(family) / "plain" / name / "checkpoint-2" for name in TRAININGS[family]
+    ]
+    if family == "fsdp":  # by itself, this is what torch.distributed.checkpoint writes
+        originals.append(plain_folder(family) / "plain/sharded/checkpoint-2/optimizer_0")
+    for number, original in enumerate(originals):
+        checkpoint = shutil.copytree(original, tmp_path / str(number) / original.name)
+        assert find_checkpoints(checkpoint.parent) == find_checkpoints(checkpoint) == [checkpoint]
+        assert problem_of(checkpoint) is problem_of(checkpoint, deep=True) is None
+        # A full `save_state` under FSDP is the one layout that does not record its world size.
+        ranks = 2 if original.parent.name == "full-loop" else None
+        for name, damage in damaged_in_turn(checkpoint):
+            if name not in SPARE:
+                assert problem_of(checkpoint, ranks), (original, name, damage)
+            elif damage == "removed":
+                assert problem_of(checkpoint, ranks) is None, (original, name)
+
+
+def test_one_node_needs_only_its_own_ranks_files(plain_folder, tmp_path):
+    original = plain_folder("deepspeed") / "plain/zero3-best/checkpoint-2"
+    checkpoint = shutil.copytree(original, tmp_path / original.name)
+    (checkpoint / "rng_state_0.pth").unlink()
+    (checkpoint / "global_step2/zero_pp_rank_0_mp_rank_00_model_states.pt").unlink()
+    assert problem_of(checkpoint, 2, only_ranks={1}) is None
+    assert "rank_0" in problem_of(checkpoint, 2, only_ranks={0})
+
+
+def test_only_a_deep_check_finds_zeros_inside_a_distributed_shard(plain_folder, tmp_path):
+    original = plain_folder("fsdp") / "plain/sharded/checkpoint-2"
+    checkpoint = shutil.copytree(original, tmp_path / original.name)
+    with open(checkpoint / "pytorch_model_fsdp_0/__1_0.distcp", "r+b") as shard:
+        shard.seek(10_000)
+        shard.write(bytes(4096))
+    assert problem_of(checkpoint) is None
+    assert (
+        problem_of(checkpoint, deep=True) == "pytorch_model_fsdp_0/__1_0.distcp fails its checksum"
+    )
+
+
+@pytest.mark.parametrize(("family", "name"), [("deepspeed", "zero3-loop"), ("fsdp", "sharded")])
+def test_a_killed_job_resumes_under_torchrun(family, name, plain_folder, tmp_path):
+    engine, flags, options = TRAININGS[family][name]
+    launcher = [
+        "--launcher",
+        "torchrun",
+        "--nproc-per-node",
+        2,
+        "--master-port",
+        harness.free_port(),
+    ]
+    job = ["--light-engine", "on", *launcher, TRAIN, *words(engine, "out", *flags, **options)]
+    said = harness.safelaunch(job, tmp_path, env={"FAULTS": "step-3@1"}).ok().said
+    assert "rank 1 got a SIGKILL" in said and "resumes from out/checkpoint-2" in said
+    assert steps_in(tmp_path) in ("1 2 3 3 4", "1 2 3 4")  # rank 0 may have been in step 3
+    expected = model_files(plain_folder(family) / "plain" / name / "final")
+    assert model_files(tmp_path / "out/final") == expected
+
+
+def with_remedies(remedies, job, folder):
+    argv = [sys.executable, "-c", WITH_REMEDIES, json.dumps(remedies)]
+    return harness.run([*argv, *harness.ddp_flags(2), TRAIN, *job], made(folder)).ok()
+
+
+def test_changed_settings_reach_the_engine_and_its_checkpoints_still_load(tmp_path):
+    options = {"zero": OFFLOAD, "model": llama("1M")}
+    config = {"zero_optimization": {"stage": 3, **OFFLOAD}, "bf16": {"enabled": True}}
+    config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    text = json.dumps(config | {"train_micro_batch_size_per_gpu": "auto"})
+    (tmp_path / "ds.json").write_text(text)
+    from_file = words("deepspeed-3", "file", "--late-arguments", deepspeed="ds.json", **options)
+    from_dict = words("deepspeed-3", "dict", start="file/checkpoint-2", **options)
+    remedies = ["zero_init", "unpinned", "live_parameters", "pipelined_loading"]
+    with_remedies(remedies, in_one_launch([from_file, from_dict]), tmp_path)
+    job = words("deepspeed-3", "unloaded", start="file/checkpoint-2", **options)
+    with_remedies(["no_offload"], job, tmp_path)
+
+    assert (tmp_path / "ds.json").read_text() == text
+    first, resumed, unloaded = (result_of(tmp_path / name) for name in ("file", "dict", "unloaded"))
+    assert first["sharded_at_load"]
+    for zero in (first["zero"], resumed["zero"]):
+        assert (
+            not zero["offload_optimizer"]["pin_memory"] and not zero["offload_param"]["pin_memory"]
+        )
+        assert zero["max_live_parameters"] == 0 and zero["pipeline_loading_checkpoint"]
+        assert zero["optimizer"] == "DeepSpeedCPUAdam"
+    assert unloaded["zero"]["offload_optimizer"]["device"] == "none"
+    assert unloaded["zero"]["optimizer"] == "AdamW"
+    assert resumed["loss"] == pytest.approx(first["loss"], abs=2e-3)
+    assert unloaded["loss"] == pytest.approx(first["loss"], abs=2e-3)

@@ -1,0 +1,204 @@
+"""What the ranks of an engine are told, and which remedies their reports call for."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.engine_remedies import ENGINE_REMEDIES
+from safelaunch.policy.engine_settings import adjusted
+from safelaunch.policy.engine_spikes import spill_folder
+from safelaunch.policy.history import History
+from safelaunch.policy.records import LOOP_CALL
+from safelaunch.policy.remedies import Table
+from safelaunch.policy.remedy import Usage
+from safelaunch.protocol import Proceed
+from safelaunch.protocol.engines import (
+    AboutToRead,
+    AboutToSave,
+    Flattened,
+    HowToRead,
+    LoadsWhole,
+    ReadsZeroSettings,
+    SaveCost,
+    SaveLightly,
+    WantToFlatten,
+)
+from safelaunch.protocol.process import RankInfo
+from safelaunch.settings import resolve_settings
+from safelaunch.sizes import GIB, MIB
+from safelaunch.supervisor.engines import EngineDesk
+from safelaunch.supervisor.guard import DifferentJobError
+
+OFFLOADED = {
+    "stage": 3,
+    "sub_group_size": 10**8,
+    "offload_optimizer": {"device": "cpu"},
+    "offload_param": {"device": "cpu", "pin_memory": True},
+}
+ALL_REMEDIES = {row.name: 1 for row in ENGINE_REMEDIES}
+
+
+class Rank:
+    def __init__(self, number, world_size):
+        self.info = RankInfo(number, number, world_size, 4)
+        self.world_size, self.phase, self.answers = world_size, "setup", []
+        self.answer = self.answers.append
+
+
+class Node:
+    def __init__(self, headroom_gib=10, adjustments=(), world_size=4, **settings):
+        self.headroom_bytes = headroom_gib * GIB
+        self.said, self.history = [], History([])
+        self.ranks = [Rank(number, world_size) for number in range(4)]
+        run = SimpleNamespace(
+            settings=resolve_settings(settings, {}), history=self.history, say=self.said.append
+        )
+        self.desk = EngineDesk(run, lambda: dict(adjustments), lambda: self.headroom_bytes)
+
+    def ask(self, message, number=0):
+        """None while the rank has to wait."""
+        rank = self.ranks[number]
+        assert self.desk.handle(rank, message)
+        return rank.answers.pop() if rank.answers else None
+
+    def remedies(self, phase):
+        """All that would help, opt-in or not."""
+        usage = Usage(engine=self.desk.usage())
+        rows = (row for row in ENGINE_REMEDIES if phase in row.phases)
+        return [row.name for row in rows if row.next_value(usage)]
+
+
+@pytest.mark.parametrize(
+    ("node", "spike_gib", "is_light"),
+    [
+        ({}, 1, False),
+        ({}, 6, True),
+        ({"light_engine": "on"}, 1, True),
+        ({"light_engine": "off"}, 20, False),
+        ({"disable_remedies": "light_engine"}, 20, False),
+        ({"adjustments": {"light_engine": 1}}, 1, True),
+    ],
+)
+def test_a_save_is_light_if_its_spike_may_not_fit(node, spike_gib, is_light):
+    answer = Node(**node).ask(AboutToSave(spike_gib * GIB, MIB))
+    assert isinstance(answer, SaveLightly if is_light else Proceed)
+
+
+def test_each_save_is_looked_at_and_a_light_one_is_light_on_every_rank():
+    node, request = Node(), AboutToSave(2 * GIB, 0)
+    assert node.ask(request) == Proceed()
+    node.headroom_bytes = 3 * GIB
+    assert node.ask(request) == SaveLightly(None)
+    node.headroom_bytes = 50 * GIB
+    assert node.ask(request, 1) == SaveLightly(None)
+    assert node.said == [
+        "saving without a host copy of the model (up to 2 GiB less; 3 GiB is free)"
+    ]
+
+
+def test_a_resume_counts_every_local_rank():
+    assert Node().ask(AboutToRead(GIB)) == HowToRead(False)
+    assert Node().ask(AboutToRead(2 * GIB)) == HowToRead(True)
+
+
+def test_without_disk_room_the_least_spike_is_the_whole_one():
+    node = Node()
+    for number in range(4):
+        node.ask(SaveCost(plain_bytes=GIB, light_bytes=MIB), number)
+    assert node.desk.least_save_spike_bytes == 4 * MIB
+    assert node.ask(AboutToSave(1 << 60, 1 << 60)) == SaveLightly(None)
+    assert "no disk has room" in node.said[-1] and node.desk.least_save_spike_bytes == 4 * GIB
+
+
+def test_a_spill_leaves_room_for_the_checkpoint():
+    assert spill_folder({"/small": 15 * GIB, "/large": 25 * GIB}, 10 * GIB) == "/large"
+
+
+def test_as_many_flatten_at_once_as_fit_and_a_dead_rank_frees_its_turn():
+    node = Node(headroom_gib=9)
+    answers = [node.ask(WantToFlatten(2 * GIB), number) for number in range(4)]
+    assert answers == [Proceed(), Proceed(), None, None]
+    node.ask(Flattened(), 0)
+    assert (node.ranks[2].answers, node.ranks[3].answers) == ([Proceed()], [])
+    node.desk.drop(node.ranks[1])
+    assert node.ranks[3].answers == [Proceed()]
+    assert node.said == ["ZeRO flattens the weights on 2 ranks at a time"]
+
+
+def test_a_spike_that_was_let_through_is_the_first_thing_to_change():
+    node = Node()
+    node.ask(ReadsZeroSettings(OFFLOADED, trains_on_host=False))
+    node.ask(AboutToRead(MIB))
+    assert node.remedies("resume") == [
+        "light_engine",
+        "pipelined_loading",
+        "unpinned",
+        "no_offload",
+    ]
+    node.ask(AboutToRead(5 * GIB))
+    assert node.remedies("resume") == ["unpinned", "no_offload"]
+
+
+def test_loading_is_never_pipelined_across_nodes():
+    node = Node(world_size=8, light_engine="off")
+    node.ask(ReadsZeroSettings({"stage": 3}, trains_on_host=False))
+    node.ask(AboutToRead(GIB))
+    assert node.remedies("resume") == []
+
+
+@pytest.mark.parametrize(
+    ("on_host", "names"), [(True, ["live_parameters"]), (False, ["unpinned", "no_offload"])]
+)
+def test_only_what_is_host_ram_on_this_device_is_cut(on_host, names):
+    node = Node()
+    node.ask(ReadsZeroSettings(OFFLOADED, on_host))
+    assert node.remedies("train") == names
+
+
+def test_zero_init_waits_for_the_opt_in():
+    node = Node()
+    assert node.ask(LoadsWhole()) == Proceed()
+    situation = (Cause.OUT_OF_MEMORY, frozenset({"load"}), Usage(engine=node.desk.usage()), {})
+    assert Table().next_changes(*situation) == ()
+    (change,) = Table(allowed=frozenset({"zero_init"})).next_changes(*situation)
+    assert change.name == "zero_init"
+
+
+@pytest.mark.parametrize(
+    ("calls", "saves", "phase", "is_offered"),
+    [
+        ({0: {}}, {}, "setup", True),
+        ({0: {}}, {1: "a checkpoint"}, "setup", False),
+        ({0: {}}, {}, "resume", False),
+        ({LOOP_CALL: {}}, {}, "setup", False),
+        ({}, {}, "setup", False),
+    ],
+)
+def test_nvme_is_only_for_a_run_with_nothing_to_resume(tmp_path, calls, saves, phase, is_offered):
+    node = Node(nvme_dir=str(tmp_path))
+    node.history.calls, node.history.saves, node.ranks[0].phase = calls, saves, phase
+    node.ask(ReadsZeroSettings(OFFLOADED, trains_on_host=False))
+    assert ("nvme_offload" in node.remedies("setup")) == is_offered
+
+
+def test_a_run_on_nvme_does_not_go_on_without_it(tmp_path):
+    request = ReadsZeroSettings(OFFLOADED, trains_on_host=False)
+    section = Node(adjustments={"nvme_offload": 1}, nvme_dir=str(tmp_path)).ask(request).section
+    assert section["offload_optimizer"] == {"device": "nvme", "nvme_path": str(tmp_path)}
+    with pytest.raises(DifferentJobError, match="--nvme-dir"):
+        Node(adjustments={"nvme_offload": 1}).ask(request)
+
+
+@pytest.mark.parametrize(
+    "section", [OFFLOADED, {"stage": 2, "offload_optimizer": {"device": "none"}}, {"stage": 3}]
+)
+def test_no_remedy_changes_the_layout_of_the_shards_or_the_users_dict(section):
+    before = copy.deepcopy(section)
+    result = adjusted(section, ALL_REMEDIES, "/nvme")
+    assert section == before
+    for key in ("stage", "sub_group_size"):
+        assert result.get(key) == section.get(key)
+    if section is not OFFLOADED:
+        assert result.get("offload_optimizer") == section.get("offload_optimizer")
