@@ -1,6 +1,5 @@
 """The check before launch, and the plan that is made again when the script shows its model."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -23,6 +22,8 @@ from safelaunch.policy.plan import (
     ways_out,
 )
 from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH, describe
+from safelaunch.policy.swap import Spike
+from safelaunch.policy.swap_forecast import foreseen_spike
 from safelaunch.protocol import Message, Phase, Proceed
 from safelaunch.protocol.engines import WhichEngine, Zero3ToCome
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
@@ -74,9 +75,13 @@ class Planner:
         self.late_adjustments: dict[str, int] = {}
 
     @property
-    def shortfall_bytes(self) -> int:
-        """How far the likely peak lies above the budget, with every remedy that helps."""
-        return max(0, math.ceil(self._configured.adjusted.peak.likely) - self._budget.bytes)
+    def spike(self) -> Spike | None:
+        return foreseen_spike(self._plan)
+
+    @property
+    def estimated_bytes_by_phase(self) -> dict[str, int]:
+        """The likely peaks, with the plan's remedies."""
+        return {name: int(phase.size.likely) for name, phase in self._plan.adjusted.phases.items()}
 
     def _make_plan(self, job: Job) -> Plan:
         try:

@@ -124,10 +124,11 @@ def test_a_job_that_fits_but_could_not_resume_is_told_so():
     assert len(said) == 1 and "resuming it may not" in said[0]
 
 
-def test_the_shortfall_is_what_the_remedies_leave():
-    assert planner(OFFLOADED, gib(200), []).shortfall_bytes == 0
-    peak_bytes = make_plan(OFFLOADED, gib(62)).adjusted.peak.likely
-    assert planner(OFFLOADED, gib(62), []).shortfall_bytes == pytest.approx(peak_bytes - 62 * GIB)
+def test_the_launch_is_told_the_peaks_that_the_remedies_leave():
+    assert planner(OFFLOADED, gib(200), []).spike is None
+    tight = planner(OFFLOADED, gib(62), [])
+    assert tight.spike.phase == "train"
+    assert 117 * GIB < tight.estimated_bytes_by_phase["train"] < 125 * GIB
 
 
 @pytest.mark.parametrize(
