@@ -25,7 +25,10 @@ lint: .venv/has-lint
 
 bench: .venv/has-test
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.watchdog
 	$(BIN)/python -m benchmarks.loading
+	$(BIN)/python -m benchmarks.engines
+	$(BIN)/python -m benchmarks.nodes
 	$(BIN)/python -m benchmarks.estimate
 
 .PRECIOUS: %/has-torch

@@ -45,6 +45,7 @@ def as_nobody(folder, *command):
     folder.chmod(0o777)
     drop = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     reading = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    reading.append("--securebits=+no_setuid_fixup")  # or access(2) would ignore that right
     return [*drop, *reading, "env", f"HOME={folder}", "USER=nobody", *command]
 
 

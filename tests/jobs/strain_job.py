@@ -7,6 +7,7 @@ happens once, and leaves a `fired-*` file.
 import ctypes
 import datetime
 import gc
+import itertools
 import json
 import mmap
 import os
@@ -27,6 +28,7 @@ for entry in os.environ.get("STRAIN", "").split():
     if not rank or int(rank) == common.RANK:
         strain[name] = int(number or 0)
 held = []
+step_times_s = []
 
 
 def once(name, step):
@@ -97,6 +99,9 @@ class Strain(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         step = state.global_step + 1
         time.sleep(strain.get("pause_ms", 0) / 1000)  # stands for waiting on a GPU
+        step_times_s.append(time.perf_counter())
+        for _ in range(8 * ("churn" in strain)):  # as a collator or an offloaded optimizer does
+            (torch.ones(strain["churn"] * MIB // 4) * 2).sum()
         if "leak" in strain:
             held.append(b"x" * strain["leak"] * MIB)
         if "garbage" in strain:
@@ -193,6 +198,9 @@ trainer = transformers.Trainer(
 )
 trainer.train()
 trainer.save_model()
+if "time" in strain:
+    gaps_s = [after - before for before, after in itertools.pairwise(step_times_s)]
+    Path("step-times.json").write_text(json.dumps(gaps_s))
 common.write_result(
     weights=common.weights_digest(trainer.model),
     step=trainer.state.global_step,

@@ -70,9 +70,9 @@ def test_a_leak_that_training_will_outrun_is_left_alone():
 def test_the_trend_stays_small_and_still_sees_a_slow_leak():
     trend = Trend()
     for step in range(1, 1 << 16):
-        trend.add(step, CEILING - step * 100)
+        trend.add(step, CEILING - step * 1000)
     assert sum(map(len, trend._scales)) <= 4 * 16
-    assert trend.growth().bytes_per_step == pytest.approx(100)
+    assert trend.growth().bytes_per_step == pytest.approx(1000)
 
 
 def test_sampling_speeds_up_as_headroom_shrinks():

@@ -1,0 +1,150 @@
+"""What the watchdog saves a leaking job, and what it costs a healthy one."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+
+import psutil
+
+from safelaunch.journal import Journal
+from safelaunch.policy import records
+from safelaunch.policy.trend import Trend
+from safelaunch.sizes import GIB, KIB, MIB
+from tests import harness
+from tests.e2e.support import DIRECT, in_private_mounts, strain_job
+
+PAIRS = 5
+LEAKY_STEPS = 90
+SHELL_TRIES = 5
+WATCHED_S = 20
+DAY_S = 86_400
+CROWD = """
+import time, torch
+torch.distributed.init_process_group("gloo")
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+for batch in torch.utils.data.DataLoader(range(10**6), num_workers=8):
+    torch.distributed.barrier()
+    optimizer.step()
+    open("training", "w").close()
+    time.sleep(0.5)
+"""
+
+
+def steps_done(folder):
+    return len(Path(folder, "steps").read_text().split())
+
+
+def leak():
+    job = strain_job(max_steps=LEAKY_STEPS, save_steps=1000)
+    with tempfile.TemporaryDirectory() as folder:
+        limit_bytes = harness.run([sys.executable, *job], folder).ok().peak_bytes + 400 * MIB
+    options = {"env": {"STRAIN": "leak=12 pause_ms=30"}, "limit_bytes": limit_bytes}
+    loop = ["sh", "-c", f'for _ in $(seq {SHELL_TRIES}); do "$@" && exit; done; exit 1', "sh"]
+    for label, command in (
+        ("safelaunch", ["safelaunch", *DIRECT]),
+        ("a shell loop", [*loop, "python"]),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            run = harness.run([*command, *job], folder, **options)
+            ending = "never finishes" if run.status else "finishes"
+            print(
+                f"a leak of {LEAKY_STEPS} steps under {label}: {ending}, after {steps_done(folder)} "
+                f"steps; OOM kills in the allocation: {run.oom_kills}"
+            )
+
+
+def median_step_s(command, env):
+    with tempfile.TemporaryDirectory() as folder:
+        job = strain_job(max_steps=300, save_strategy="no", logging_steps=1000)
+        harness.run([*command, *job], folder, env=env).ok()
+        return statistics.median(json.loads(Path(folder, "step-times.json").read_text()))
+
+
+def step_time(label, command, strain, env=None):
+    """Beside plain Python, in alternating pairs."""
+    plain = {"STRAIN": f"time {strain}"}
+    sides = [(["python"], plain), (command, plain | (env or {}))]
+    pairs = []
+    for pair in range(PAIRS):
+        order = 1 if pair % 2 else -1
+        pairs.append([median_step_s(*side) for side in sides[::order]][::order])
+    ratios = sorted(ours / plain for plain, ours in pairs)
+    plain_ms = 1000 * statistics.median(plain for plain, _ in pairs)
+    print(
+        f"{label}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) of a {plain_ms:.1f} ms step"
+    )
+
+
+def supervisor_share(label, wrap):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "crowd.py").write_text(CROWD)
+        job = harness.Running(wrap("safelaunch", *harness.ddp_flags(8), "crowd.py"), folder)
+        job.wait_for(Path(folder, "training"))
+        time.sleep(5)
+        supervisor, count = psutil.Process(job.process.pid), len(job.processes())
+        before_s = sum(supervisor.cpu_times()[:2])
+        time.sleep(WATCHED_S)
+        share = (sum(supervisor.cpu_times()[:2]) - before_s) / WATCHED_S
+        print(f"the supervisor, {label}, over {count} processes: {share:.2%} of a core")
+        job.close()
+
+
+def month():
+    """A step each 10 s, a sample each minute, a save each 10 minutes and a rescue each 2 hours."""
+    files = {f"rng_state_{rank}.pth": (14_000, 1 << 60) for rank in range(8)}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "journal.jsonl")
+        journal = Journal(path, os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), print)
+        trend, most_bytes, held_bytes = Trend(), {}, {}
+        tracemalloc.start()
+        for minute in range(1, 30 * 24 * 60 + 1):
+            at, step = {"time_s": minute * 60.0}, minute * 6
+            for each in range(step - 5, step + 1):
+                trend.add(each, 64 * GIB - each % 720 * MIB)
+            journal.append(
+                records.Sampled(
+                    step % 720 * MIB, 64 * GIB, "train", step, dict.fromkeys(range(8), GIB), **at
+                )
+            )
+            if minute % 10 == 0:
+                serial, where = minute // 10, f"{folder}/checkpoint-{step}"
+                journal.append(records.SaveBegan(where, False, **at))
+                for is_sealed in (False, True):
+                    journal.append(
+                        records.Saved(serial, where, 0, step, 8, dict(files), "", is_sealed, **at)
+                    )
+                journal.append(records.Kept(serial, where, **at))
+                journal.append(records.Kept(serial - 1, None, **at))
+            if minute % 120 == 0:
+                journal.append(records.AttemptEnded("rescued", {}, {}, "train", 0, step, **at))
+                journal.append(records.AttemptBegan({}, [], folder, **at))
+            journal.compact_if_long()
+            third = (minute - 1) * 60 // (10 * DAY_S)
+            most_bytes[third] = max(most_bytes.get(third, 0), path.stat().st_size)
+            held_bytes[third] = max(held_bytes.get(third, 0), tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+        journal.close()
+    for label, sizes in (("the journal", most_bytes), ("the supervisor's records", held_bytes)):
+        print(
+            f"{label}, at most, in each 10 days of a month: {', '.join(f'{size // KIB} KiB' for size in sizes.values())}"
+        )
+
+
+def main():
+    leak()
+    step_time("step time under safelaunch", ["safelaunch", *DIRECT], "pause_ms=20")
+    step_time("the allocator remedy", ["python"], "churn=4", {"MALLOC_MMAP_THRESHOLD_": 128 * KIB})
+    supervisor_share("with a cgroup", lambda *command: command)
+    hide = "mount -t tmpfs -o ro none /sys/fs/cgroup"
+    supervisor_share("with no cgroup", lambda *command: in_private_mounts(hide, *command))
+    month()
+
+
+if __name__ == "__main__":
+    main()
