@@ -54,8 +54,8 @@ def leak():
             run = harness.run([*command, *job], folder, **options)
             ending = "never finishes" if run.status else "finishes"
             print(
-                f"a leak of {LEAKY_STEPS} steps under {label}: {ending}, after {steps_done(folder)} "
-                f"steps; OOM kills in the allocation: {run.oom_kills}"
+                f"a leak of {LEAKY_STEPS} steps under {label}: {ending}, after "
+                f"{steps_done(folder)} steps; OOM kills in the allocation: {run.oom_kills}"
             )
 
 
@@ -77,7 +77,8 @@ def step_time(label, command, strain, env=None):
     ratios = sorted(ours / plain for plain, ours in pairs)
     plain_ms = 1000 * statistics.median(plain for plain, _ in pairs)
     print(
-        f"{label}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) of a {plain_ms:.1f} ms step"
+        f"{label}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) "
+        f"of a {plain_ms:.1f} ms step"
     )
 
 
@@ -131,9 +132,8 @@ def month():
         tracemalloc.stop()
         journal.close()
     for label, sizes in (("the journal", most_bytes), ("the supervisor's records", held_bytes)):
-        print(
-            f"{label}, at most, in each 10 days of a month: {', '.join(f'{size // KIB} KiB' for size in sizes.values())}"
-        )
+        shown = ", ".join(f"{size // KIB} KiB" for size in sizes.values())
+        print(f"{label}, at most, in each 10 days of a month: {shown}")
 
 
 def main():

@@ -217,4 +217,6 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str]) -> Se
         values |= layer
     if SHARE_WEIGHTS in values.get("disable_remedies", ()):
         values["share_weights"] = "off"
+    if values.get("light_engine") == "off":
+        values["disable_remedies"] = values.get("disable_remedies", frozenset()) | {"light_engine"}
     return Settings(**values)

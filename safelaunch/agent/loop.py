@@ -52,7 +52,9 @@ class _Loop:
         import torch
 
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-        return link.active and not is_compiling() and not trainer.is_running()
+        # FSDP takes a step of its own to make the optimizer's state, when it loads or saves it.
+        is_outside = trainer.is_running() or link.phase in (Phase.RESUME, Phase.SAVE)
+        return link.active and not is_compiling() and not is_outside
 
     def before_step(self, *_: Any) -> None:
         """The last moment at which the latest save still holds the whole state."""

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from safelaunch.policy.loader_remedies import LOADER_PERSISTENCE, LOADER_WORKERS
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.protocol.training import Trait
+from safelaunch.protocol.training import Trait, digest
 
 _REASONS = {
     Trait.OWN_RESUME_CODE: "the script's own resume code decides the data order and random draws",
@@ -43,7 +43,7 @@ def differences(recorded: Mapping[str, str], now: Mapping[str, str]) -> list[str
         if "#" in (value[:1], now[name][:1])
         else f"{name} was {value} and is now {now[name]}"
         for name, value in recorded.items()
-        if now.get(name, value) != value
+        if now.get(name, value) not in (value, digest(value))  # a journal may hold it in the clear
     ]
 
 

@@ -5,6 +5,13 @@ from typing import Any
 from safelaunch.protocol import Message
 
 
+def digest(text: str) -> str:
+    """Stands in a job's description for a value that is long or secret."""
+    import hashlib
+
+    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
+
+
 class Trait:
     """Properties of a job that can make a resume inexact. The names appear in the journal."""
 

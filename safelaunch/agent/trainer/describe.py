@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 from safelaunch.agent import tuning
 from safelaunch.agent.data_probe import DataFacts, probe
-from safelaunch.protocol.training import Trait
+from safelaunch.protocol.training import Trait, digest
 
 # Arguments that cannot change the weights. Any other counts, a subclass's included.
 _HARMLESS = re.compile(
@@ -25,6 +24,7 @@ _HARMLESS = re.compile(
     r"|dataloader_(num_workers|prefetch_factor|pin_memory|multiprocessing_context)"
 )
 _SECRET = re.compile(r"token$|secret|password|api_?key", re.IGNORECASE)
+_HOLDS_SECRET = re.compile(r"://|[?&]\w+=|\bhf_\w{8}|\bsk-\w")  # a URL can carry a password
 _MOST_VALUE_CHARACTERS = 60
 _ADAPTER_SETTINGS = ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora")
 _DEEPSPEED_SECTIONS = ("optimizer", "scheduler", "gradient_clipping", "bf16", "fp16")
@@ -46,13 +46,10 @@ def _stable_text(value: Any) -> str:
     return str(value) if is_plain or type(value).__name__ == "dtype" else type(value).__name__
 
 
-def _digest(text: str) -> str:
-    return "#" + hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
-
-
 def _short_text(value: Any) -> str:
     text = _stable_text(value)
-    return text if len(text) <= _MOST_VALUE_CHARACTERS else _digest(text)
+    is_shown = len(text) <= _MOST_VALUE_CHARACTERS and not _HOLDS_SECRET.search(text)
+    return text if is_shown else digest(text)
 
 
 def _model_facts(model: Any) -> dict[str, Any]:
@@ -100,7 +97,7 @@ def describe(trainer: Any) -> tuple[dict[str, str], list[str]]:
     facts |= tuning.batch_as_written(arguments)
     for name, value in facts.items():
         if _SECRET.search(name):
-            facts[name] = _digest(_stable_text(value))
+            facts[name] = digest(_stable_text(value))
         elif name.endswith("_path"):  # a job may copy its inputs to a new scratch folder
             facts[name] = os.path.basename(str(value).rstrip("/"))
     if trainer.optimizer is not None and not hasattr(trainer.optimizer, "optimizer"):
