@@ -42,7 +42,6 @@ class Containment:
         self.budget = self.limit = budget
         self.cap = cap
         self._environ, self._say = environ, say
-        self._may_swap = settings.swap != "off"
         first_limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
         self.choice = choose(name, first_limit.bytes, environ)
         self._cgroup = self.choice.cgroup
@@ -83,6 +82,11 @@ class Containment:
         """The cgroup that holds the job and nothing else, and enforces `limit`."""
         return self._cgroup.group if self._cgroup else None
 
+    @property
+    def kills_whole_job(self) -> bool:
+        """Whether an OOM kill takes every rank at once, so that their order shows nothing."""
+        return self.group is not None and self.group.kills_as_a_group()
+
     def begin_attempt(self, adjustments: Adjustments) -> None:
         """Called while no process of the job runs."""
         self._swap.grant(adjustments.get(SWAP, 0))
@@ -98,10 +102,11 @@ class Containment:
 
     def _next_limit(self, used_bytes: int) -> Budget:
         headrooms = kernel_headrooms(self._environ)
-        if self._may_swap and self.group and not swaps_at_its_limit(self.group):
+        if self.group and not swaps_at_its_limit(self.group):
             # A full host would swap the job out, where a full cgroup would kill it.
+            swap_bytes = self._swap.room_bytes()
             headrooms = [
-                replace(free, bytes=free.bytes + free.swap_bytes * (free.source == HOST_SOURCE))
+                replace(free, bytes=free.bytes + swap_bytes * (free.source == HOST_SOURCE))
                 for free in headrooms
             ]
         fitting = cgroup_limit(headrooms, self.cap, used_bytes) or self.limit

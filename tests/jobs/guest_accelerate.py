@@ -1,5 +1,9 @@
 """Two ranks under the real `accelerate launch`."""
 
+import shutil
+import sysconfig
+from pathlib import Path
+
 from guest_support import JOB, KERNEL_KILLS, RETRYING, Launch, cgroup, run_all
 
 
@@ -14,4 +18,6 @@ def the_job_dies_as_a_group_and_the_supervisor_does_not():
     assert "finished in attempt 2" in run.said
 
 
+# accelerate imports transformers if it is installed, which is a quarter of its start.
+shutil.rmtree(next(Path(sysconfig.get_path("purelib")).glob("transformers-*.dist-info")))
 run_all(the_job_dies_as_a_group_and_the_supervisor_does_not)

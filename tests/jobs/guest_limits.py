@@ -131,4 +131,5 @@ run_all(
     the_limit_follows_the_neighbours,
     two_launches_share_a_group_and_one_is_killed,
     the_budget_counts_shared_memory_and_not_page_cache,
+    a_parent_that_kills_as_a_group_in_a_container_with_no_rights,
 )
