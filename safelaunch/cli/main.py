@@ -44,6 +44,7 @@ def _plan(argv: Sequence[str]) -> int:
         measured,
         share_weights=settings.share_weights,
         as_json="json" in request.switches,
+        disabled=settings.disable_remedies,
     )
 
 

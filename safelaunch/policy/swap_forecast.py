@@ -5,18 +5,19 @@ from safelaunch.policy.estimate.terms import total
 from safelaunch.policy.estimate.zero_state import ZeroState
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Plan
+from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.swap import Spike
 from safelaunch.protocol import Phase
 
 _BEFORE_ANYTHING_IS_PINNED = (Phase.DATA, Phase.LOAD)
 
 
-def pinned_bytes(job: Job) -> int:
+def pinned_bytes(job: Job, adjustments: Adjustments) -> int:
     """What offloading keeps page-locked for the GPU's sake, and so out of swap."""
-    engine = job.engine
     if job.model is None or not job.readable or job.training.on_cpu:
         return 0
-    amounts = Amounts(job, job.model, {})
+    amounts = Amounts(job, job.model, adjustments)
+    engine = amounts.engine
     if engine.name == "fsdp" and engine.parameter_offload:  # the weights, and their gradients
         size = amounts.frozen_size + amounts.trainable_size * 2
         return int((size * amounts.node_share).likely)
@@ -39,4 +40,6 @@ def foreseen_spike(plan: Plan) -> Spike | None:
         return None
     phase = Phase.TRAIN if Phase.TRAIN in excess else max(excess, key=excess.__getitem__)
     is_pinning = not set(excess) <= set(_BEFORE_ANYTHING_IS_PINNED)
-    return Spike(phase, excess[phase], limit_bytes, pinned_bytes(plan.job) * is_pinning)
+    return Spike(
+        phase, excess[phase], limit_bytes, pinned_bytes(plan.job, plan.adjustments) * is_pinning
+    )

@@ -59,7 +59,8 @@ def _steps_to_get(size_bytes: int, situation: SwapSituation) -> list[str]:
     return steps
 
 
-def hint_lines(spike: Spike, situation: SwapSituation) -> list[str]:
+def hint_lines(spike: Spike, situation: SwapSituation | None) -> list[str]:
+    """Without a situation, as when planning for another machine, there are no commands."""
     if spike.is_too_pinned:
         return [
             f"swap would not help: about {format_size(spike.pinned_bytes)} is pinned, and cannot"
@@ -72,5 +73,7 @@ def hint_lines(spike: Spike, situation: SwapSituation) -> list[str]:
     first += " (a guess)" if spike.is_guess else ""
     if spike.pinned_bytes:
         first += f", while the {format_size(spike.pinned_bytes)} that is pinned stays in RAM"
+    if situation is None:
+        return [first]
     steps = _steps_to_get(spike.swap_bytes, situation)
     return [first, *steps] if steps else [f"{first}, and that much is to be had"]

@@ -15,6 +15,7 @@ from safelaunch.policy.swap import (
     spike_of_kill,
     starting_swap_bytes,
 )
+from safelaunch.policy.swap_remedies import SWAP
 from safelaunch.policy.swap_usage import SwapUsage
 from safelaunch.protocol import Phase
 from safelaunch.settings import Settings
@@ -40,7 +41,8 @@ class JobSwap:
         self._settings, self._cgroup, self._foreseen = settings, cgroup, foreseen
         self._say = say
         self._is_capped = cap is not None
-        self._granted_bytes = foreseen.swap_bytes if foreseen else 0
+        is_wanted = SWAP not in settings.disable_remedies
+        self._granted_bytes = foreseen.swap_bytes if foreseen and is_wanted else 0
         home = home_cgroup()
         self._above = list(home.lineage()) if home else []
         self._group = cgroup.group if cgroup else home

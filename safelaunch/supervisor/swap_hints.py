@@ -30,4 +30,7 @@ def situation_here(settings: Settings, wanted_bytes: int) -> SwapSituation:
 
 
 def swap_hints(spike: Spike | None, settings: Settings) -> list[str]:
-    return hint_lines(spike, situation_here(settings, spike.swap_bytes)) if spike else []
+    if spike is None:
+        return []
+    is_here = not settings.assume_memory
+    return hint_lines(spike, situation_here(settings, spike.swap_bytes) if is_here else None)

@@ -40,13 +40,14 @@ def offloading_job(tmp_path):
 
 def test_offload_pins_what_was_measured_unless_told_not_to(offloading_job):
     job = offloading_job
-    assert 10 <= pinned_bytes(job) / job.model.parameters <= 16
-    assert pinned_bytes(replace(job, engine=replace(job.engine, pins_optimizer=False))) == 0
+    assert 10 <= pinned_bytes(job, {}) / job.model.parameters <= 16
+    assert pinned_bytes(job, {"unpinned": 1}) == 0
 
 
 def test_swap_is_sized_for_the_largest_spike_and_never_for_training(offloading_job):
     def spike_with(budget_bytes):
-        plan = make_plan(offloading_job, Budget(int(budget_bytes), "the test's"))
+        budget = Budget(int(budget_bytes), "the test's")
+        plan = make_plan(offloading_job, budget, disabled=("light_engine", "unpinned"))
         return plan.adjusted, foreseen_spike(plan)
 
     roomy, nothing = spike_with(2000 * GIB)
@@ -60,7 +61,7 @@ def test_swap_is_sized_for_the_largest_spike_and_never_for_training(offloading_j
 
     for budget_bytes, words in {
         training_bytes - 10 * GIB: "steady training would live in it",
-        pinned_bytes(offloading_job): "is pinned, and cannot be swapped out",
+        pinned_bytes(offloading_job, {}): "is pinned, and cannot be swapped out",
     }.items():
         spike = spike_with(budget_bytes)[1]
         assert spike.swap_bytes == 0
