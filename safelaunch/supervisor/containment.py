@@ -42,9 +42,10 @@ class Containment:
         self.budget = self.limit = budget
         self.cap = cap
         self._environ, self._say = environ, say
+        self._has_watchdog = settings.watchdog
         first_limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
-        self.choice = choose(name, first_limit.bytes, environ)
-        self._cgroup = self.choice.cgroup
+        self._choice = choose(name, first_limit.bytes, environ)
+        self._cgroup = self._choice.cgroup
         home = home_cgroup()
         self._above = list(home.lineage()) if home else []
         self._parent_kills_all = any(group.kills_as_a_group() for group in self._above)
@@ -66,10 +67,10 @@ class Containment:
     @property
     def summary(self) -> str:
         if self._cgroup:
-            where = " in a systemd scope" if self.choice.kind == "scope" else ""
+            where = " in a systemd scope" if self._choice.kind == "scope" else ""
             return f"a cgroup{where} holds the job to it{self._swap.summary}"
-        action = "enforces it by watching" if self.cap else "only watches"
-        return f"with no cgroup ({self.choice.obstacle}), safelaunch {action}{self._swap.summary}"
+        action = "enforces it by watching" if self.cap or self._has_watchdog else "only watches"
+        return f"with no cgroup ({self._choice.obstacle}), safelaunch {action}{self._swap.summary}"
 
     def join(self) -> None:
         """Called in the launcher's process, before it starts."""

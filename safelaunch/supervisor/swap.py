@@ -91,7 +91,7 @@ class JobSwap:
         if self._settings.swap != "auto" and not is_enforced:
             return "; the kernel does not enforce --swap here"
         if not self._attempt_bytes:
-            return ""
+            return "; it cannot use the swap file: see `safelaunch doctor`" if self._own else ""
         where = f", from {self._settings.swap_file}" if self._own else ""
         return f"; {format_size(self._attempt_bytes)} of swap is open to it{where}"
 

@@ -71,8 +71,8 @@ def a_parent_that_kills_as_a_group():
 
 
 def a_parent_that_kills_as_a_group_in_a_container_with_no_rights():
-    with cgroup("pod", POD) as group:
-        args = [*RETRYING, *job("leak", 0.05)]
+    with cgroup("pod", POD | {"max": "120M"}) as group:
+        args = [*RETRYING, *job("leak", 0.1)]
         run = Launch(args, group=group, through=CONTAINER).finish()
         assert "cgroup /, and with no cgroup (cgroups are mounted read-only)" in run.said
         assert "finished in attempt 2" in run.said
