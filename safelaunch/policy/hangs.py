@@ -14,7 +14,6 @@ _LEAST_PATIENCE_S = 60
 _PATIENCE_WITH_NO_HISTORY_S = 300
 _WORKING_BYTES_PER_S = 16 * KIB  # above a tracker's chatter, and below any download
 _BUSY_SHARE = 0.1
-_FRAMES_SHOWN = 8
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _IN_COLLECTIVE = re.compile(r".*/(torch/(distributed|autograd|nn/parallel)|deepspeed/comm)/")
 _IN_DEBUGGER = re.compile(r".*/(bdb|pdb|pydevd\w*)\.py:")
@@ -84,9 +83,7 @@ def name_ranks(ranks: Sequence[int]) -> str:
 
 
 def frame_lines(stack: Stack) -> list[str]:
-    more = len(stack) - _FRAMES_SHOWN
-    frames = stack if more < 2 else (*stack[: _FRAMES_SHOWN - 1], f"({more} more)", stack[-1])
-    return [f"  {frame}" for frame in frames]
+    return [f"  {frame.rpartition('-packages/')[2]}" for frame in stack]
 
 
 def stack_lines(stacks: Mapping[int, Stack]) -> list[str]:

@@ -9,7 +9,7 @@ from safelaunch.policy.hangs import name_ranks
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedy import plural
 from safelaunch.protocol import Phase
-from safelaunch.sizes import format_size
+from safelaunch.sizes import MIB, format_size
 
 _WHILE = {
     Phase.DATA: "while starting or preparing data",
@@ -81,7 +81,9 @@ def _proof_of_no_memory(outcome: Outcome) -> str:
         case Sign.THRASHING:
             return f"it was thrashing, with no progress for {evidence.silence_s:.0f} s"
         case Sign.FORECAST:
-            return f"it grew by {format_size(int(outcome.growth_bytes_per_step))} a step"
+            if (growth_bytes := outcome.growth_bytes_per_step) < MIB:
+                return f"it grew by {format_size(1000 * growth_bytes)} in 1,000 steps"
+            return f"it grew by {format_size(growth_bytes)} a step"
     whole_host = " with the whole host out of RAM" * (diagnosis.sign == Sign.HOST_KILL)
     shared = ", though that count is not this job's alone" * diagnosis.is_guess
     return f"the kernel counted {plural(evidence.oom_kills, 'OOM kill')}{whole_host}{shared}"

@@ -3,10 +3,12 @@
 import time
 
 from safelaunch.host import processes
+from safelaunch.host.cgroups import own_cgroup
 from safelaunch.policy import watchdog
 from safelaunch.policy.causes import Cause, Sign
 from safelaunch.policy.diagnose import Diagnosis, Failure
 from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.restart import why_loop_cannot_resume
 from safelaunch.policy.retry import EARLY_STOP_OFF
 from safelaunch.protocol import Phase
 from safelaunch.supervisor.context import RunContext
@@ -44,7 +46,11 @@ class Monitor:
         self._gauge = gauge
         self._roster = roster
         self._desks = desks
-        self._may_stop_early = EARLY_STOP_OFF not in adjustments
+        self._adjustments = adjustments
+        own = None if machinery.containment.group else own_cgroup()
+        self._kill_would_take_us = own is not None and any(
+            each.kills_as_a_group() for each in own.lineage()
+        )
         desks.rescue.at_loop_save = self._forecast
 
     def tick(self, now_s: float) -> None:
@@ -77,6 +83,19 @@ class Monitor:
             ]
             blamed = self._roster.as_failure(odd[0]) if odd else None
             self.intervention = self.intervention or Diagnosis(Cause.STALLED, blamed)
+
+    def _may_stop_early(self) -> bool:
+        """The job might have fitted, so there must be a second chance, or else a kill of us too."""
+        run = self._run
+        if EARLY_STOP_OFF in self._adjustments:
+            return False
+        is_lost_loop = why_loop_cannot_resume(
+            run.history, run.hints, bool(run.settings.checkpoint_dir)
+        )
+        can_retry = self._roster.ranks() and not (
+            run.history.stood_back or is_lost_loop or run.settings.retries == 0
+        )
+        return bool(can_retry) or self._kill_would_take_us
 
     def _forecast(self, steps_to_next_chance: int = 0) -> None:
         rescue, board = self._desks.rescue, self._roster.board

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from safelaunch.host import strain
@@ -145,15 +145,15 @@ class Watchdog:
             self._relieved = (self._boundaries, outlook.low_bytes)
         return self._relieved is not None
 
-    def has_no_time(self) -> bool:
+    def _has_no_time(self) -> bool:
         now = self._now
         return now.kernel_headroom_bytes < watchdog.margin_bytes(
             now.limit.bytes, self._rise_bytes_per_s
         )
 
-    def sign_of_end(self, may_stop_early: bool) -> str | None:
+    def sign_of_end(self, may_stop_early: Callable[[], bool]) -> str | None:
         """Why the attempt must end at once, if it must."""
-        if may_stop_early and self.has_no_time():
+        if self._has_no_time() and may_stop_early():
             return Sign.NO_TIME_TO_SAVE
         now, pulse = self._now, self._pulse
         if pulse.silence_s < _THRASH_WATCHED_AFTER_S or not watchdog.is_near(

@@ -47,7 +47,7 @@ def test_work_is_no_hang_and_a_refused_allocation_is_running_out(tmp_path, refer
     run = strained(tmp_path, "work=2 allocate=6", "--stall-timeout", 1.5).ok()
     assert (tmp_path / "fired-work").exists()
     assert endings_in(tmp_path) == ["out_of_memory", "success"]
-    assert "an allocation of 64 TiB was refused" in run.said
+    assert "an allocation of 65,536 GiB was refused" in run.said
     assert result_in(tmp_path) == reference
 
 

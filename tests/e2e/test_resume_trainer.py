@@ -186,6 +186,6 @@ def test_a_job_that_cannot_be_resumed_is_told_so_when_it_starts(tmp_path, argume
         [*DIRECT, *trainer_job(**arguments)], tmp_path, env={"HOLD": "step-1"}
     )
     job.wait_for(tmp_path / "held-0")
-    assert f"a retry would start this training again: {reason}" in job.stderr()
+    assert f"after a sudden kill, a retry would start again: {reason}" in job.stderr()
     job.process.terminate()
     assert job.finish().status == 143

@@ -128,9 +128,11 @@ while len(held) < {mib}:
 
 
 def test_with_no_time_to_save_the_attempt_ends_ahead_of_the_kernel(tmp_path, cgroups):
-    command = ["--retries", 0, *DIRECT, "-c", STEADY_HOG.format(mib=2000)]
+    command = [*DIRECT, "-c", STEADY_HOG.format(mib=2000)]
     run = harness.safelaunch(["--memory-limit", "900M", *command], tmp_path)
     assert run.status == 137
+    signs = [each["sign"] for each in harness.journal_records(tmp_path, "attempt_ended")]
+    assert signs == ["no_time_to_save", "cgroup_kill"]  # in case it needed only the last 2%
     assert "safelaunch ended the attempt ahead of the kernel" in run.said
 
 

@@ -160,6 +160,10 @@ def tidy_up(*_):
     sys.exit(3)
 
 
+if "deepspeed" in sys.argv[2]:
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
 if "hold_save" in strain:
     real_save, torch.save = torch.save, save_slowly
 if "own_handlers" in strain:
@@ -197,6 +201,7 @@ trainer = transformers.Trainer(
     callbacks=[Strain()],
 )
 trainer.train()
+assert trainer.is_deepspeed_enabled == ("deepspeed" in arguments)
 trainer.save_model()
 if "time" in strain:
     gaps_s = [after - before for before, after in itertools.pairwise(step_times_s)]
