@@ -22,6 +22,7 @@ _RESTATED = (
 _CAPPED = (
     records.AttemptBegan,
     records.AttemptEnded,
+    records.Estimated,
     records.Launched,
     records.LaunchEnded,
     records.SetAside,

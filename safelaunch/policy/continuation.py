@@ -31,6 +31,14 @@ class PastRun:
     is_live: bool
 
 
+@dataclass(frozen=True)
+class LeadersRun:
+    """The run that node 0 has opened."""
+
+    name: str
+    has_checkpoint: bool
+
+
 def _without_placement(words: Sequence[str]) -> list[str]:
     kept, remaining = [], list(words)
     while remaining:
@@ -150,3 +158,15 @@ def choose(
         "--resume continues it all the same, and --fresh starts anew"
     )
     return Choice(False, refusal=refusal if has_checkpoint else None)
+
+
+def follow(runs: Sequence[PastRun], leader: LeadersRun) -> tuple[PastRun | None, Choice]:
+    """On any node but node 0: this node's part of node 0's run."""
+    for run in runs:
+        if run.history.joined and run.history.joined.run == leader.name:
+            return run, Choice(True)
+    refusal = (
+        "not resuming: node 0 has checkpoints of this run, and this node has no journal of it\n"
+        "put --state-dir on a disk that the nodes share, or start anew with --fresh"
+    )
+    return None, Choice(False, refusal=refusal if leader.has_checkpoint else None)

@@ -11,15 +11,8 @@ def is_memory_tight(peak_bytes: int, budget: Budget, ran_out_before: bool) -> bo
     return ran_out_before or 2 * peak_bytes > budget.bytes
 
 
-def should_save_end_state(
-    *,
-    has_checkpoint: bool,
-    more_calls_expected: bool,
-    is_memory_tight: bool,
-    died_saving_it: bool,
-    state_bytes: int,
-    free_disk_bytes: int,
+def can_save_end_state(
+    *, has_checkpoint: bool, died_saving_it: bool, state_bytes: int, free_disk_bytes: int
 ) -> bool:
-    if has_checkpoint or died_saving_it or free_disk_bytes < _DISK_NEEDED_PER_STATE * state_bytes:
-        return False
-    return more_calls_expected or is_memory_tight
+    has_room = free_disk_bytes >= _DISK_NEEDED_PER_STATE * state_bytes
+    return has_room and not has_checkpoint and not died_saving_it

@@ -37,6 +37,9 @@ class History:
         self.unloadable: set[int] = set()  # saves that failed to load during the latest launch
         self.own_remedy_s = 0.0  # when a remedy of the user's last took effect
         self.set_aside: list[records.SetAside] = []  # since the newest save
+        self.joined: records.Joined | None = None
+        self._own_folders: set[str] = set()
+        self._passed_over: set[int] = set()
         self._last_began_with: dict[str, int] = {}
         for record in past:
             self.apply(record)
@@ -49,6 +52,17 @@ class History:
                 self.launches.append(record)
                 self.outcome = None
                 self.unloadable.clear()
+                self._passed_over.clear()
+            case records.Joined():
+                self.joined = record
+            case records.DiskProbed():
+                self._own_folders.discard(record.folder)
+                if not record.is_shared:
+                    self._own_folders.add(record.folder)
+            case records.PassedOver():
+                self._passed_over.update(record.saves)
+                for call in record.ended_calls:
+                    self.ended_calls.pop(call, None)
             case records.StoodBack():
                 self.stood_back = record.reason
             case records.LaunchEnded():
@@ -114,6 +128,16 @@ class History:
                 if record.is_disposable:
                     self.latest_torn = record.to
 
+    def keeps_folder(self, folder: PurePath) -> bool:
+        """Whether this node may move and restore files there. On a shared disk only node 0 may."""
+        return self.joined is None or self.joined.node == 0 or str(folder) in self._own_folders
+
+    def keeps(self, checkpoint: PurePath | str) -> bool:
+        return self.keeps_folder(PurePath(checkpoint).parent)
+
+    def _is_ruled_out(self, save: Saved) -> bool:
+        return save.serial in self.unloadable or save.serial in self._passed_over
+
     def is_during_attempt(self, file_time_s: float) -> bool:
         """Whether the latest attempt was running then."""
         return self.attempt_began_s - _FILE_CLOCK_LAG_S <= file_time_s <= self.attempt_ended_s
@@ -135,7 +159,7 @@ class History:
     def candidates(self, call: int) -> list[Saved]:
         """The saves that this call could resume from, newest first."""
         saves = [save for save in self.saves.values() if save.call == call and not save.problem]
-        saves = [save for save in saves if save.serial not in self.unloadable]
+        saves = [save for save in saves if not self._is_ruled_out(save)]
         if call == LOOP_CALL:
             # Loops read their position from the folder's name, which `best` does not give.
             own = [save for save in saves if not save.is_adopted]
@@ -146,12 +170,13 @@ class History:
     def calls_with_saves(self) -> list[int]:
         """The one that saved last comes first."""
         newest_first = sorted(self.saves.values(), key=lambda save: save.serial, reverse=True)
-        return list(dict.fromkeys(save.call for save in newest_first if not save.problem))
+        usable = (x for x in newest_first if not x.problem and x.serial not in self._passed_over)
+        return list(dict.fromkeys(save.call for save in usable))
 
     def progress(self) -> tuple[int, int]:
         """How far the run's own checkpoints reach; it grows only with real progress."""
         saves = (save for save in self.saves.values() if not (save.problem or save.is_adopted))
-        saves = (save for save in saves if save.serial not in self.unloadable)
+        saves = (save for save in saves if not self._is_ruled_out(save))
         return max(((save.call, save.step) for save in saves), default=(LOOP_CALL, -1))
 
 

@@ -58,6 +58,32 @@ class LaunchEnded(Record, tag="launch_ended", frozen=True):
     outcome: str
 
 
+class Estimated(Record, tag="estimated", frozen=True):
+    """The plan's likely peaks for this launch, with its remedies."""
+
+    peak_bytes_by_phase: dict[str, int]
+
+
+class Joined(Record, tag="joined", frozen=True):
+    """The run spans several nodes, each with a journal of its own."""
+
+    run: str  # the same in all of them
+    node: int
+    nodes: int
+
+
+class DiskProbed(Record, tag="disk_probed", frozen=True):
+    folder: str
+    is_shared: bool  # with node 0
+
+
+class PassedOver(Record, tag="passed_over", frozen=True):
+    """What some other node lacks. It holds until the next launch, which looks again."""
+
+    saves: list[int]
+    ended_calls: list[int]
+
+
 class StoodBack(Record, tag="stood_back", frozen=True):
     """We cannot see the whole job, so what we know of its saves is not to be acted on."""
 
@@ -121,6 +147,8 @@ class Saved(Record, tag="saved", frozen=True):
     callbacks: dict[int, dict[str, Any]] = {}
     samplers: dict[int, dict[str, str]] = {}
     is_rescue: bool = False  # a private save of a call that had yet to end
+    mark: tuple[int, ...] = ()  # its name on every node, in a job on several
+    only_ranks: tuple[int, ...] | None = None  # those whose files a node-local folder holds
 
     @property
     def is_end_state(self) -> bool:

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from signal import SIGUSR1, SIGUSR2
 
+from safelaunch.policy.budget import Budget
 from safelaunch.sizes import GIB, MIB, format_size
 
-_UNMEASURED_SAVE_S = 180  # a 70B model's full state, at a few GB/s
+LAST_MOMENT_S = 10  # before the end: an attempt that has not saved by then gives way to the requeue
+_UNMEASURED_SAVE_S = 300  # a 70B model's full state, at 3 GB/s
+_STEP_SPREAD = 1.5
 _SAVE_SPREAD = 2  # a shared file system is that much slower on a bad day
 _TIDYING_S = 20  # stopping the ranks, verifying the save and calling scontrol
 _POLL_EVERY_S = (2, 60)  # every job of a cluster asks the same controller
@@ -49,11 +52,13 @@ def poll_interval_s(running_s: float, left_s: float) -> float:
     return max(shortest_s, min(longest_s, running_s / 10, left_s / 10))
 
 
-def notice_s(save_s: float | None, step_s: float, launched_with_s: float) -> float:
+def notice_s(save_s: float | None, until_a_save_s: float, launched_with_s: float) -> float:
     """How long before the job's end to ask for a save, given the time that was left at launch."""
-    if save_s is None:  # a guess must not use up a short job
-        return min(_UNMEASURED_SAVE_S + _TIDYING_S, launched_with_s / 2) + 2 * step_s
-    return _SAVE_SPREAD * save_s + 2 * step_s + _TIDYING_S
+    guessed_s = until_a_save_s * _STEP_SPREAD
+    if save_s is None:
+        guessed_s += _UNMEASURED_SAVE_S
+    # A guess must not use up a short job.
+    return min(guessed_s, launched_with_s / 2) + _SAVE_SPREAD * (save_s or 0) + _TIDYING_S
 
 
 def why_it_was_stopped(job: SlurmJob, stop_signal: int | None, now_s: float) -> str | None:
@@ -78,6 +83,10 @@ def obstacle_to_requeue(job: SlurmJob, max_requeues: int) -> str | None:
     if job.restarts >= max_requeues:
         return f"the {max_requeues} requeues that --max-requeues allows are used up"
     return None
+
+
+def is_slurms(limit: Budget) -> bool:
+    return limit.source.startswith("Slurm job")
 
 
 def memory_to_ask_for(allocated_bytes: int, shortfall_bytes: int) -> int:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
+from safelaunch.policy import symptoms
 from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, diagnose, was_killed
 from safelaunch.policy.ending import is_memory_tight
 from safelaunch.policy.outcome import Outcome
@@ -21,6 +22,7 @@ from safelaunch.supervisor.inquest import Inquest
 from safelaunch.supervisor.loading import LoadDesk
 from safelaunch.supervisor.machinery import Machinery
 from safelaunch.supervisor.monitor import Monitor
+from safelaunch.supervisor.outside import Outside
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.server import Server
 from safelaunch.supervisor.stopping import Stopper
@@ -78,6 +80,7 @@ class Attempt:
             monitor.witness.oom_killer,
         )
         self._inquest = Inquest(run, machinery, roster, desks, monitor, self._stopper)
+        self._outside = Outside(run, machinery, roster, desks.rescue, monitor, self._stopper)
         self._tick_at_s = 0.0
         self._is_over = False
 
@@ -86,6 +89,7 @@ class Attempt:
             closing(Server(self._machinery.runtime.folder / SOCKET_NAME)) as server,
             closing(self._roster),
         ):
+            server.wake_on(self._run.nodes.wake_descriptor())
             self._roster.launcher_pid = self._tree.start(
                 argv, environ, self._machinery.containment.join
             )
@@ -98,7 +102,9 @@ class Attempt:
                     )
                 self._is_over = True
                 outcome = self._inquest.outcome(diagnose(evidence), evidence)
-                if outcome.diagnosis.cause not in RETRIED_CAUSES and not evidence.intervention:
+                if outcome.diagnosis.cause != Cause.SUCCESS:
+                    self._run.nodes.raise_alarm()
+                if self._has_last_words(outcome):
                     self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)
                 return outcome
             except DifferentJobError as error:
@@ -107,6 +113,12 @@ class Attempt:
             finally:
                 self._tree.kill()
                 self._monitor.timeline.flush()
+
+    def _has_last_words(self, outcome: Outcome) -> bool:
+        blamed = outcome.diagnosis.blamed
+        if self._run.nodes.count > 1 and blamed and symptoms.tells_of_lost_peer(blamed.exception):
+            return False
+        return outcome.diagnosis.cause not in RETRIED_CAUSES and not outcome.evidence.intervention
 
     def _listen(self, server: Server, timeout_s: float) -> bool:
         """Whether anything arrived."""
@@ -121,6 +133,7 @@ class Attempt:
                 self._desks.engines.drop(rank)
             else:
                 self._desks.handle(rank, message)
+        self._run.nodes.tick()
         if (now_s := time.monotonic()) >= self._tick_at_s or has_new_phase:
             self._tick(now_s)
             self._tick_at_s = now_s + self._monitor.watchdog.sample_every_s()
@@ -131,6 +144,7 @@ class Attempt:
         try:
             if not self._is_over:
                 self._monitor.tick(now_s)
+                self._outside.tick()
             self._desks.loads.tick(now_s)
             self._desks.rescue.tick()
             self._run.journal.beat()
@@ -152,12 +166,14 @@ class Attempt:
         if rescue.saved_step is not None and stopper.signal is None:
             return self._inquest.evidence(-signal.SIGKILL, rescue.reason)
         if (status := self._tree.statuses.get(self._roster.launcher_pid)) is not None:
-            for _ in range(100):  # last words
-                if not self._listen(server, 0):
-                    break
+            self._hear_last_words(server)
             stopper.launcher_has_ended(status)
             stopper.tick(time.monotonic())
             return None if stopper.is_saving else self._inquest.evidence(status)
+        if self._outside.has_ended_elsewhere():
+            self._hear_last_words(server)
+            bystander = None if self._roster.failures() else Diagnosis(Cause.NODE_LOST)
+            return self._inquest.evidence(1, bystander)
         # Waiting for the launcher would cost seconds, and bury the cause under its traceback.
         # Under `none` the command may be a shell script that deals with the failure itself.
         may_cut_short = self._run.settings.launcher != "none" and not self._run.history.stood_back
@@ -166,6 +182,11 @@ class Attempt:
             if diagnose(evidence).cause in (Cause.OUT_OF_MEMORY, Cause.KILLED):
                 return evidence
         return None
+
+    def _hear_last_words(self, server: Server) -> None:
+        for _ in range(100):
+            if not self._listen(server, 0):
+                break
 
     def _let_stragglers_finish(self, server: Server, after_success: bool) -> None:
         wait_s = _STRAGGLER_GRACE_AFTER_SUCCESS_S if after_success else _STRAGGLER_FLUSH_S

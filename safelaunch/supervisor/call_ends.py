@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safelaunch.checkpoints.shelf import nearest_existing
-from safelaunch.policy.ending import should_save_end_state
+from safelaunch.policy.ending import can_save_end_state
 from safelaunch.policy.records import CallEnded
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.training import EndPlan, TrainEnded, TrainEnding
@@ -22,39 +22,48 @@ class CallEndDesk:
         self._run = run
         self._calls = calls
         self._is_memory_tight = is_memory_tight
-        self._plans: dict[int, EndPlan] = {}
+        self._votes: dict[int, tuple[bool, bool]] = {}
         self._endings: dict[int, dict[int, TrainEnded]] = defaultdict(dict)
 
     def handle(self, rank: Rank, message: Message) -> bool:
         match message:
             case TrainEnding():
                 call = self._calls.call_of(rank)
-                if call not in self._plans:
-                    self._plans[call] = self._plan(call, message)
-                rank.answer(self._plans[call])
+                if call not in self._votes:
+                    self._votes[call] = self._vote(call, message)
+                self._run.nodes.vote_on_save(
+                    f"end {call}",
+                    *self._votes[call],
+                    lambda yes: rank.answer(self._plan(call, yes)),
+                )
             case TrainEnded():
                 call = self._calls.leave(rank)
                 self._endings[call][rank.number] = message
-                if len(self._endings[call]) == rank.world_size:
+                if len(self._endings[call]) * self._run.nodes.count == rank.world_size:
                     self._record(call, message)
                 rank.answer(Proceed())
             case _:
                 return False
         return True
 
-    def _plan(self, call: int, message: TrainEnding) -> EndPlan:
+    def _private_folder(self, call: int) -> Path:
+        output_folder = Path(self._run.history.first_record(call).output_folder or ".")
+        return self._run.vault.private_folder(output_folder) / f"end-{call}"
+
+    def _vote(self, call: int, message: TrainEnding) -> tuple[bool, bool]:
+        """Whether this node can save the end state, and whether it has reason to."""
         run = self._run
-        output_folder = Path(run.history.first_record(call).output_folder or ".")
-        folder = run.vault.private_folder(output_folder) / f"end-{call}"
-        saves = should_save_end_state(
+        can = can_save_end_state(
             has_checkpoint=message.has_checkpoint,
-            more_calls_expected=run.hints.trains_repeatedly or call > 0,
-            is_memory_tight=self._is_memory_tight(),
             died_saving_it=any(each.is_private for each in run.history.unfinished.values()),
             state_bytes=message.state_bytes,
-            free_disk_bytes=shutil.disk_usage(nearest_existing(folder)).free,
+            free_disk_bytes=shutil.disk_usage(nearest_existing(self._private_folder(call))).free,
         )
-        return EndPlan(str(run.journal.folder / f"end-{call}"), str(folder) if saves else None)
+        return can, run.hints.trains_repeatedly or call > 0 or self._is_memory_tight()
+
+    def _plan(self, call: int, saves: bool) -> EndPlan:
+        folder = str(self._private_folder(call)) if saves else None
+        return EndPlan(str(self._run.journal.folder / f"end-{call}"), folder)
 
     def _record(self, call: int, message: TrainEnded) -> None:
         run, endings = self._run, self._endings[call]
@@ -70,7 +79,7 @@ class CallEndDesk:
             call=call,
             save=saves[0].serial,
             best_save=best.serial if best else None,
-            end_folder=self._plans[call].end_folder,
+            end_folder=self._plan(call, saves=False).end_folder,
             results={number: each.result for number, each in endings.items()},
             callbacks={number: each.callbacks for number, each in endings.items()},
         )

@@ -30,6 +30,13 @@ class _Start:
     takes_no_step: bool = False
     was_paused: bool = False
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What must be the same on every node, whose paths may differ."""
+        where = self.save.mark if self.save else self.checkpoint and Path(self.checkpoint).name
+        has_best = self.best_checkpoint is not None
+        return where, self.ended is not None, has_best, self.takes_no_step, self.was_paused
+
 
 class CallDesk:
     def __init__(self, run: RunContext, adjustments: Callable[[], Adjustments]) -> None:
@@ -59,7 +66,9 @@ class CallDesk:
     def handle(self, rank: Rank, message: Message) -> bool:
         if not isinstance(message, TrainBegins):
             return False
-        rank.answer(self._begin(rank, message))
+        plan = self._begin(rank, message)
+        call = self.latest_call(rank)
+        self._run.nodes.once_same(call, self._starts[call].identity, lambda: rank.answer(plan))
         return True
 
     def _begin(self, rank: Rank, message: TrainBegins) -> TrainPlan:

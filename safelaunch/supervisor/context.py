@@ -1,13 +1,14 @@
 """What stays the same through all attempts of one launch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from safelaunch.journal import Journal
 from safelaunch.policy.history import History
 from safelaunch.policy.records import StoodBack
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings
+from safelaunch.supervisor.nodes import Nodes
 from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.vault import Vault
 
@@ -21,6 +22,7 @@ class RunContext:
     outputs: Outputs
     say: Callable[[str], None]  # prints a text once, however many ranks or saves give rise to it
     report: Callable[[str], None]  # prints how an attempt ended
+    nodes: Nodes = field(default_factory=Nodes)
 
     @property
     def history(self) -> History:
@@ -31,3 +33,4 @@ class RunContext:
         if not self.history.stood_back:
             self.journal.append(StoodBack(reason), durable=True)
             self.say(f"there will be no retry or resume: {reason}")
+            self.nodes.stand_back(reason)

@@ -32,11 +32,9 @@ from safelaunch.supervisor.notes import NoteDesk
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.rescue import Rescue
 from safelaunch.supervisor.roster import Roster
-from safelaunch.supervisor.saves import SaveDesk
 from safelaunch.supervisor.server import Rank
 from safelaunch.supervisor.usage import UsageDesk
 
-MANY_NODES = "the job spans several nodes, which cannot yet agree on a checkpoint"
 _RESUME_REQUESTS = (
     AboutToRotate
     | AtTarget
@@ -87,7 +85,7 @@ class Desks:
             self.rescue.handle,
             self._calls.handle,
             CallEndDesk(run, self._calls, is_memory_tight).handle,
-            SaveDesk(run.journal, run.vault, self._calls, run.say).handle,
+            run.nodes.save_desk(run, self._calls).handle,
             LoopDesk(run, handed).handle,
             loads.handle,
             self.engines.handle,
@@ -98,6 +96,9 @@ class Desks:
             self._copy_bytes = max(self._copy_bytes, message.copy_bytes)
         if reason := self._reason_to_stand_back(rank, message):
             self._run.stand_back(reason)
+        self._run.nodes.in_turn(rank, message, lambda: self._route(rank, message))
+
+    def _route(self, rank: Rank, message: Message) -> None:
         if self._run.history.stood_back and isinstance(message, _RESUME_REQUESTS):
             rank.answer(Proceed())
             return
@@ -120,8 +121,11 @@ class Desks:
             rank.answer(Proceed())
 
     def _reason_to_stand_back(self, rank: Rank, message: Message) -> str | None:
-        if isinstance(message, RankInfo) and message.world_size > message.local_world_size:
-            return MANY_NODES
+        nodes = self._run.nodes
+        is_training = isinstance(message, TrainBegins | LoopBegins | LoadState | SaveBegins)
+        info = message if isinstance(message, RankInfo) else rank.info if is_training else None
+        if info and (reason := nodes.why_misplaced(info, is_training)):
+            return reason
         if isinstance(message, TrainBegins | LoopBegins):
             earlier = self._training.get(rank.number, rank)
             self._training[rank.number] = rank
@@ -132,7 +136,11 @@ class Desks:
             and self._looping.setdefault(rank.number, rank) is not rank
         ):
             return "the command runs several hand-written loops, which we cannot tell apart"
-        if isinstance(message, SaveBegins) and rank.step and self._roster.is_short_of_ranks():
+        if (
+            isinstance(message, SaveBegins)
+            and rank.step
+            and self._roster.is_short_of_ranks(nodes.count)
+        ):
             return "some of the job's ranks do not run under this safelaunch"
         return None
 

@@ -72,7 +72,11 @@ def check_same_job(run: RunContext, now: CallBegan, checkpoint: str | None) -> l
 def adopt(run: RunContext, call: int, checkpoint: str) -> None:
     """A checkpoint that the run starts from is protected like one of its own."""
     path = Path(checkpoint)
-    if problem := problem_of(path):
+    only_ranks = None
+    if run.nodes.count > 1 and problem_of(path):  # a node-local folder has its own ranks' files
+        each = ranks_of(path) // run.nodes.count
+        only_ranks = tuple(range(run.nodes.number * each, (run.nodes.number + 1) * each))
+    if problem := problem_of(path, only_ranks=only_ranks):
         if path.exists():
             run.say(f"the script resumes from {shown(path)}, which is not good: {problem}")
         return
@@ -86,6 +90,7 @@ def adopt(run: RunContext, call: int, checkpoint: str) -> None:
         boot_id=boot_id(),
         sealed=True,
         is_adopted=True,
+        only_ranks=only_ranks,
     )
     run.journal.append(save)
     run.vault.keep(save)

@@ -96,11 +96,13 @@ class Inquest:
     def outcome(self, diagnosis: Diagnosis, evidence: Evidence, refusal: str = "") -> Outcome:
         ranks, monitor = self.roster.ranks(), self.monitor
         lasted_s = time.monotonic() - monitor.first.time_s
+        # Another node may fail before any process here has had time to report in.
+        is_cut_off = diagnosis.cause == Cause.NODE_LOST and lasted_s < _MOST_STARTUP_S
         return Outcome(
             diagnosis=diagnosis,
             evidence=evidence,
             phases=frozenset(rank.phase for rank in ranks),
-            is_in_view=any(rank.info or lasted_s < _MOST_STARTUP_S for rank in ranks),
+            is_in_view=is_cut_off or any(x.info or lasted_s < _MOST_STARTUP_S for x in ranks),
             shared_weights=self.desks.loads.has_shared,
             usage=self._usage(diagnosis),
             peak_bytes_by_phase=dict(monitor.timeline.peak_bytes_by_phase),

@@ -29,7 +29,10 @@ class LoopDesk:
                 rank.answer(StateToLoad(path, step or 0, is_resume=save is not None))
             case LoopBegins():
                 self._begin(rank, message)
-                rank.answer(Proceed())
+                loaded = message.loaded_checkpoint
+                save = self._own_save(loaded) if self._run.nodes.count > 1 else None
+                start = save.mark if save else loaded and Path(loaded).name
+                self._run.nodes.once_same(LOOP_CALL, start, lambda: rank.answer(Proceed()))
             case _:
                 return False
         return True

@@ -1,6 +1,7 @@
 """What a launch sets up once, and every attempt uses."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.leftovers import Runtime
@@ -8,6 +9,9 @@ from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.signals import Signals
 from safelaunch.supervisor.tree import ProcessTree
 from safelaunch.supervisor.watchdog import Spikes
+
+if TYPE_CHECKING:
+    from safelaunch.supervisor.time_limit import TimeLimit
 
 
 @dataclass(frozen=True)
@@ -17,4 +21,5 @@ class Machinery:
     signals: Signals
     containment: Containment
     planner: Planner
+    time_limit: "TimeLimit | None" = None
     spikes: Spikes = field(default_factory=Spikes)

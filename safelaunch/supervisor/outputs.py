@@ -101,6 +101,8 @@ class Outputs:
             folder = Path(name)
             if name in in_use or Path.cwd().is_relative_to(folder):
                 continue  # we cannot tell who made what there, or it holds a finished call's work
+            if not history.keeps_folder(folder):
+                continue
             if any(Path(checkpoint).is_relative_to(folder) for checkpoint in good_checkpoints):
                 continue
             try:

@@ -30,8 +30,6 @@ class Rescue:
         self.saved_step: int | None = None
         self.has_failed = False
         self.can_save: CanSave | None = None  # None in a hand-written loop
-        # Given the ranks' highest boundary while they are held, the one to stop at. None: not yet.
-        self.choose_target: Callable[[int], int | None] = lambda highest: highest + 1
         self.at_loop_save: Callable[[int], None] = lambda steps_since_last: None
         self._run = run
         self._roster = roster
@@ -55,6 +53,7 @@ class Rescue:
 
     def request(self, reason: Diagnosis) -> None:
         self.reason = reason
+        self._run.nodes.ask_to_stop(reason)
         self.tick()
 
     def steps_to_next_loop_save(self) -> int | None:
@@ -71,8 +70,8 @@ class Rescue:
             and self._board.hold()
         ):
             self._roster.read_board()
-            if (target := self.choose_target(self._roster.boundaries())) is not None:
-                self._has_target = True
+            if (target := self._run.nodes.choose_target(self._roster.boundaries())) is not None:
+                self._has_target = target > 0
                 self._board.release(target)
         is_stuck = time.monotonic() > self._waiting_since_s + _LOOP_RANKS_MEET_WITHIN_S
         if self._waiting and not self.can_save and self.saved_step is None and is_stuck:
@@ -84,12 +83,18 @@ class Rescue:
                 self.can_save = message
             case AtTarget():
                 self._plan = self._plan or self._make_plan(rank, message)
-                rank.answer(self._plan)
+                self._answer_with(rank, self._plan)
             case MayStop():
                 self._may_stop(rank, message.step)
             case _:
                 return False
         return True
+
+    def _answer_with(self, rank: Rank, plan: RescuePlan) -> None:
+        def answer(all_can: bool) -> None:
+            rank.answer(plan if all_can else RescuePlan(None))
+
+        self._run.nodes.vote_on_save("rescue", plan.folder is not None, True, answer)
 
     def _make_plan(self, rank: Rank, message: AtTarget) -> RescuePlan:
         run = self._run
@@ -98,7 +103,7 @@ class Rescue:
         output_folder = Path(
             run.history.first_record(self._calls.call_of(rank)).output_folder or "."
         )
-        folder = run.vault.private_folder(output_folder) / f"rescue-{run.history.next_serial}"
+        folder = run.vault.private_folder(output_folder) / f"rescue-{run.history.attempts}"
         free_bytes = shutil.disk_usage(nearest_existing(folder)).free
         if self.can_save and free_bytes < self.can_save.state_bytes:
             run.say(

@@ -10,7 +10,15 @@ from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.restart import obstacle_to_restart
-from safelaunch.policy.retry import RETRIED_CAUSES, Decision, Situation, bytes_to_wait_for, decide
+from safelaunch.policy.retry import (
+    EARLY_STOP_OFF,
+    RETRIED_CAUSES,
+    Decision,
+    Situation,
+    bytes_to_wait_for,
+    decide,
+)
+from safelaunch.policy.slurm import is_slurms
 from safelaunch.settings import DEFAULT_RETRIES
 from safelaunch.sizes import format_size
 from safelaunch.supervisor.context import RunContext
@@ -73,7 +81,10 @@ class Retrier:
         older = (save for save in history.candidates(bad.call) if save.serial < bad.serial)
         return any(map(self._run.vault.good_copy, older))
 
-    def decide(self, outcome: Outcome, adjustments: Adjustments, has_progressed: bool) -> Decision:
+    def decide(
+        self, outcome: Outcome, adjustments: Adjustments, has_progressed: bool, is_ours: bool = True
+    ) -> Decision:
+        """Not `is_ours` where the attempt failed on another node, which knows what would help."""
         if outcome.diagnosis.cause not in RETRIED_CAUSES:  # spares verifying the checkpoints
             return Decision(retry=False)
         run = self._run
@@ -88,6 +99,9 @@ class Retrier:
             retries_were_asked_for=self._retries is not None,
         )
         allowed = DEFAULT_RETRIES if self._retries is None else self._retries
+        if not is_ours:
+            self._without_progress += 1
+            return Decision(retry=obstacle is None, reason=obstacle)
         may_retry = not obstacle and self._without_progress < allowed
         situation = Situation(
             cause=outcome.diagnosis.cause,
@@ -106,4 +120,9 @@ class Retrier:
             failed_feature=outcome.evidence.failed_feature,
         )
         self._without_progress += 1
-        return decide(situation)
+        decision = decide(situation)
+        is_gamble = any(change.name == EARLY_STOP_OFF for change in decision.changes)
+        if is_gamble and run.settings.requeue_memory and is_slurms(outcome.limit):
+            # One kill by the kernel would mark the job OUT_OF_MEMORY.
+            return Decision(retry=False, reason="no remedy is left but more memory")
+        return decision

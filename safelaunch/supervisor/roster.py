@@ -159,9 +159,9 @@ class Roster:
         lives = (life for rank, life in self._lives.items() if rank.pid == self.launcher_pid)
         return any((life.ended_s or 0) > recently_s for life in lives)
 
-    def is_short_of_ranks(self) -> bool:
+    def is_short_of_ranks(self, nodes: int) -> bool:
         ranks = self.ranks()
-        return any(rank.world_size > len(ranks) for rank in ranks)
+        return any(rank.world_size > nodes * len(ranks) for rank in ranks)
 
     def as_failure(self, rank: Rank) -> Failure:
         life = self._lives[rank]

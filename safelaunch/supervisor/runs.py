@@ -13,7 +13,7 @@ from safelaunch.host.processes import is_running
 from safelaunch.job.command import Command
 from safelaunch.journal import JOURNAL_NAME, Journal, read_history
 from safelaunch.policy import continuation
-from safelaunch.policy.continuation import PastRun
+from safelaunch.policy.continuation import LeadersRun, PastRun
 from safelaunch.policy.history import History
 from safelaunch.policy.records import FORMAT_VERSION, Launched, RunOpened
 from safelaunch.policy.script import ScriptHints
@@ -116,6 +116,7 @@ def open_run(
     hints: ScriptHints,
     environ: Mapping[str, str],
     say: Callable[[str], None],
+    leader: LeadersRun | None = None,
 ) -> Journal:
     key, loose_key = (key_of(command, settings, environ, loose) for loose in (False, True))
     launch = Launched(
@@ -142,6 +143,10 @@ def open_run(
             script_digest=hints.digest,
             has_checkpoint=_has_checkpoint(past),
         )
+        if leader:
+            all_runs = [_past_run(folder) for folder in run_folders(state_folder)]
+            own_part, choice = continuation.follow(all_runs, leader)
+            past = own_part or past
         if choice.refusal:
             raise UsageError(choice.refusal)
         if choice.notice:

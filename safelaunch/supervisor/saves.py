@@ -28,9 +28,10 @@ from safelaunch.supervisor.vault import Vault, shown
 
 
 @dataclass
-class _Save:
+class Save:
     call: int
     step: int
+    ranks: range  # of this node
     expected_ranks: int
     paths: dict[int, str] = field(default_factory=dict)  # by rank
     endings: dict[int, SaveEnded] = field(default_factory=dict)
@@ -39,18 +40,23 @@ class _Save:
     unlinked: dict[str, Path] = field(default_factory=dict)
     is_private: bool = False
     is_rescue: bool = False
-    times_before: dict[str, float] = field(default_factory=dict)  # of the files in rank 0's folder
+    times_before: dict[str, float] = field(default_factory=dict)  # of the files in `path`
     engine_wrote: set[str] = field(default_factory=set)
     sheltered: Path | None = None  # links to its files, made before the Trainer's rotation
     record: Saved | None = None
 
+    @property
+    def path(self) -> str:
+        """The first rank's, which has the weights."""
+        return self.paths[self.ranks[0]]
+
     def changed_files(self) -> set[str]:
-        times = file_times(Path(self.paths[0]))
+        times = file_times(Path(self.path))
         return {name for name, time_s in times.items() if self.times_before.get(name) != time_s}
 
     def whole_copy(self) -> Path:
         """Rotation by number deletes a new checkpoint at once, if a higher one lies beside it."""
-        path = Path(self.paths[0])
+        path = Path(self.path)
         if self.sheltered is None or (path / "trainer_state.json").exists():
             return path
         with suppress(OSError):  # what other ranks have written since
@@ -76,7 +82,7 @@ class SaveDesk:
         self._vault = vault
         self._calls = calls
         self._say = say
-        self._saves: dict[tuple[int, str], _Save] = {}
+        self._saves: dict[tuple[int, str], Save] = {}
 
     def handle(self, rank: Rank, message: Message) -> bool:
         if not isinstance(message, SaveBegins | AboutToRotate | SaveEnded | SaveSealed):
@@ -85,14 +91,14 @@ class SaveDesk:
         if isinstance(message, SaveBegins):
             self._begin(rank, key, message)
         elif isinstance(message, AboutToRotate):
-            if rank.number == 0 and (save := self._saves.get(key)):
-                save.sheltered = self._vault.shelter_from_rotation(Path(save.paths[0]))
+            if (save := self._saves.get(key)) and rank.number == save.ranks[0]:
+                save.sheltered = self._vault.shelter_from_rotation(Path(save.path))
         elif save := self._saves.get(key):
             save.callbacks[rank.number] = message.callbacks
             if isinstance(message, SaveEnded):
                 save.endings[rank.number] = message
-                if rank.number == 0:
-                    self._rank_0_ends(save)
+                if rank.number == save.ranks[0]:
+                    self._first_rank_ends(save)
             else:
                 save.sealed_ranks.add(rank.number)
                 if message.at_next_step:
@@ -101,20 +107,24 @@ class SaveDesk:
         rank.answer(Proceed())
         return True
 
+    def _ranks_here(self, rank: Rank) -> range:
+        return range(rank.world_size)
+
     def _begin(self, rank: Rank, key: tuple[int, str], message: SaveBegins) -> None:
         history = self._journal.history
         # A loop that has saved from its main process alone will do so again.
         alone = any(
             Trait.SOME_RANKS_SAVED in each.traits for each in history.candidates(key[0])[:1]
         )
+        ranks = self._ranks_here(rank)
         save = self._saves.setdefault(
-            key, _Save(key[0], message.step, 1 if alone else rank.world_size)
+            key, Save(key[0], message.step, ranks, 1 if alone else len(ranks))
         )
         is_new_path = message.path not in save.paths.values()
         save.paths[rank.number] = message.path
         save.expected_ranks = max(save.expected_ranks, len(save.paths))
         save.is_private, save.is_rescue = message.is_private, message.is_rescue
-        if rank.number == 0:
+        if rank.number == ranks[0]:
             save.times_before = file_times(Path(message.path))
         if not is_new_path:
             return
@@ -132,14 +142,14 @@ class SaveDesk:
         self._journal.append(record, durable=True)
         save.unlinked |= self._vault.make_way(path)
 
-    def _rank_0_ends(self, save: _Save) -> None:
+    def _first_rank_ends(self, save: Save) -> None:
         save.engine_wrote = save.changed_files()
         with suppress(OSError):  # what this save has not written again
             for name, twin in save.unlinked.items():
                 if not is_engine_file(name):
-                    shelf.mirror(twin, Path(save.paths[0]), [name])
+                    shelf.mirror(twin, Path(save.path), [name])
 
-    def _advance(self, key: tuple[int, str], save: _Save, world_size: int) -> None:
+    def _advance(self, key: tuple[int, str], save: Save, world_size: int) -> None:
         is_sealed = len(save.sealed_ranks) >= save.expected_ranks
         if len(save.endings) < save.expected_ranks or (save.record and not is_sealed):
             return
@@ -149,7 +159,7 @@ class SaveDesk:
             for other in save.paths.values():
                 self._journal.append(SaveDisowned(other))
             return
-        path = Path(save.paths[0])
+        path = Path(save.path)
         record = save.record or self._first_record(save, path, world_size)
         copy = save.whole_copy()
         save.record = replace(
@@ -160,21 +170,22 @@ class SaveDesk:
             callbacks={rank: states for rank, states in save.callbacks.items() if states},
         )
         self._journal.append(save.record, durable=is_sealed)
-        if not is_sealed:
-            return
-        if save.record.problem:
-            began = self._journal.history.calls.get(save.call, {}).values()
+        if is_sealed:
+            self._finish(save, save.record, copy)
+
+    def _finish(self, save: Save, record: Saved, copy: Path) -> None:
+        history = self._journal.history
+        if record.problem:
+            began = history.calls.get(save.call, {}).values()
             if not any(each.cannot_resume for each in began):  # or we have said so already
-                self._say(
-                    f"no retry can resume from the saves in {shown(path.parent)}: "
-                    f"{save.record.problem}"
-                )
-        elif self._journal.history.candidates(save.call)[0].serial == record.serial:
-            self._vault.keep(save.record, copy)
+                folder = shown(Path(record.path).parent)
+                self._say(f"no retry can resume from the saves in {folder}: {record.problem}")
+        elif history.candidates(save.call)[0].serial == record.serial:
+            self._vault.keep(record, copy)
         if save.sheltered:
             shelf.remove(save.sheltered.parent)
 
-    def _first_record(self, save: _Save, path: Path, world_size: int) -> Saved:
+    def _first_record(self, save: Save, path: Path, world_size: int) -> Saved:
         # Each rank makes its own timestamp for the output folder, and a second may pass.
         for other in set(save.paths.values()) - {str(path)}:
             with suppress(OSError):
@@ -195,8 +206,8 @@ class SaveDesk:
             boot_id=boot_id(),
             is_private=save.is_private,
             is_rescue=save.is_rescue,
-            is_last=save.endings[0].is_last,
-            epoch_end_pending=save.endings[0].epoch_end_pending,
+            is_last=save.endings[save.ranks[0]].is_last,
+            epoch_end_pending=save.endings[save.ranks[0]].epoch_end_pending,
             traits=tuple(sorted(traits)),
             samplers={rank: each.sampler for rank, each in save.endings.items() if each.sampler},
         )

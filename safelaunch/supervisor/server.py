@@ -49,12 +49,21 @@ class Server:
         path.unlink(missing_ok=True)
         self._listener.bind(str(path))
         self._listener.listen(socket.SOMAXCONN)
+        self._waker: int | None = None
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._listener, selectors.EVENT_READ)
+
+    def wake_on(self, descriptor: int | None) -> None:
+        """`receive` returns early while this one is readable."""
+        self._waker = descriptor
+        if descriptor is not None:
+            self._selector.register(descriptor, selectors.EVENT_READ)
 
     def receive(self, timeout_s: float) -> Iterator[tuple[Rank, Message | None]]:
         """What has arrived. None stands for the end of a connection."""
         for key, _ in self._selector.select(timeout_s):
+            if key.fd == self._waker:
+                continue
             if key.data is None:
                 connection, _ = self._listener.accept()
                 connection.settimeout(_ANSWER_TIMEOUT_S)

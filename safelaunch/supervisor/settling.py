@@ -28,10 +28,16 @@ class Settler:
         if history.stood_back:
             return lines
         for began in list(history.unfinished.values()):
+            if not history.keeps(began.path):
+                if not began.is_private:  # that it was torn still counts against another try
+                    self._journal.append(SaveDisowned(began.path))
+                continue
             shelf.remove(self._vault.rotation_slot(Path(began.path)))
             lines += self._clear_torn(began)
         for call in history.calls_with_saves()[:1]:
             for save in history.candidates(call):
+                if not history.keeps(save.path):
+                    break
                 if (copy := self._vault.good_copy(save)) is None:
                     lines += self._retire(save)
                     continue

@@ -13,22 +13,31 @@ from safelaunch.journal import JOURNAL_NAME
 _MOST_RUNS_READ = 500
 
 
-def _fallback_folders(environ: Mapping[str, str]) -> list[Path]:
+def fallback_folders(environ: Mapping[str, str]) -> list[Path]:
     name = hashlib.sha256(os.fsencode(Path.cwd())).hexdigest()[:12]
     home = environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return [Path(home, "safelaunch", name), Path(tempfile.gettempdir(), f"safelaunch-state-{name}")]
 
 
+def secret_files(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
+    """Where a job's nodes may find a secret in common."""
+    name = f"peer-secret-{os.geteuid()}"
+    return [fallback_folders(environ)[0].with_name(name), state_folder.absolute() / "runs" / name]
+
+
 def writable_state_folder(
-    wanted: Path, environ: Mapping[str, str], say: Callable[[str], None]
+    wanted: Path, environ: Mapping[str, str], say: Callable[[str], None], node: int = 0
 ) -> Path:
+    """Nodes may share it, so each but the first has its own folder inside."""
     problem = None
-    for folder in (wanted, *_fallback_folders(environ)):
+    for folder in (wanted, *fallback_folders(environ)):
         try:
             if problem:  # a fallback may lie in a folder that everyone can write
                 folder.mkdir(0o700, parents=True, exist_ok=True)
                 if folder.lstat().st_uid != os.geteuid():
                     continue
+            if node:
+                folder = folder / "nodes" / str(node)
             (folder / "runs").mkdir(parents=True, exist_ok=True)
             (folder / "runs" / ".gitignore").write_text("*\n")
             if not os.access(folder / "runs", os.W_OK):

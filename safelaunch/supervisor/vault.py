@@ -45,7 +45,7 @@ class Vault:
         # A power loss can leave zeros in a file of the right size.
         deep = save.boot_id != boot_id()
         if save.ranks is not None:
-            return problem_of(path, save.ranks, deep)
+            return problem_of(path, save.ranks, deep, save.only_ranks)
         problems = (
             (name, file_problem(path / name, deep))
             for name, (size, _) in save.files.items()
@@ -59,7 +59,9 @@ class Vault:
         return first_change(path, save.files) is None and self.damage(save, path) is None
 
     def _original_is_good(self, save: Saved) -> bool:
-        return save.serial not in self._history.displaced and self._holds(save, Path(save.path))
+        # Only the node that keeps a folder knows what has been put back there.
+        is_displaced = save.serial in self._history.displaced and self._history.keeps(save.path)
+        return not is_displaced and self._holds(save, Path(save.path))
 
     def good_copy(self, save: Saved) -> str | None:
         if save.problem or self._history.is_torn(save):
@@ -67,6 +69,8 @@ class Vault:
         if self._original_is_good(save):
             return save.path
         twin = self._history.twins.get(save.serial)
+        if not self._history.keeps(save.path):
+            twin = str(self._twin_path(save))
         return twin if twin and self._holds(save, Path(twin)) else None
 
     def newest_good(self, call: int) -> tuple[Saved, str] | None:
@@ -80,15 +84,24 @@ class Vault:
         """A place of this run's on the same file system as its checkpoints."""
         run_folder = self._journal.folder
         shelves = shelf.shelves_for(output_folder, run_folder)
+        beside = [each for each in shelves if each != run_folder / "set-aside"]
+        if beside and (joined := self._history.joined):  # where every node can find it
+            return beside[0] / f".kept-{joined.run}"
         if not shelves or run_folder / "set-aside" in shelves:
             return run_folder / "kept"
         return shelves[0] / f".kept-{run_folder.name}"
 
-    def keep(self, save: Saved, source: Path | None = None) -> None:
-        """Give the save a twin, and remove the twins and rescue checkpoints that it supersedes."""
-        if save.serial not in self._history.twins and not save.is_private:
-            path = Path(save.path)
-            twin = self.private_folder(path.parent) / str(save.serial) / path.name
+    def _twin_path(self, save: Saved) -> Path:
+        path, name = Path(save.path), str(save.serial)
+        if self._history.joined and (save.mark or save.is_adopted):  # serials differ between nodes
+            name = "_".join(map(str, save.mark or ("start", save.call)))
+        return self.private_folder(path.parent) / name / path.name
+
+    def protect(self, save: Saved, source: Path | None = None) -> None:
+        """Give the save a twin."""
+        history = self._history
+        if save.serial not in history.twins and not save.is_private and history.keeps(save.path):
+            path, twin = Path(save.path), self._twin_path(save)
             self._journal.append(Kept(save.serial, str(twin)))
             try:
                 shelf.mirror(source or path, twin, save.files)
@@ -98,6 +111,15 @@ class Vault:
                     f"cannot hard-link checkpoints in {shown(path.parent)} ({error.strerror}): "
                     "keep at least two, so that a kill during a save leaves a good one"
                 )
+
+    def unprotect_bad(self) -> None:
+        for serial in list(self._history.twins):
+            if self._history.saves[serial].problem:
+                self._release(serial)
+
+    def keep(self, save: Saved, source: Path | None = None) -> None:
+        """Protect the save, and remove the twins and rescue checkpoints that it supersedes."""
+        self.protect(save, source)
         ended = self._history.ended_calls.get(save.call)
         wanted = {save.serial, *((ended.save, ended.best_save) if ended else ())}
         for serial in list(self._history.twins):
@@ -108,17 +130,19 @@ class Vault:
             if other.is_rescue and is_superseded and other.serial not in wanted:
                 self._remove_private(other)
 
-    @staticmethod
-    def _remove_private(save: Saved) -> None:
-        slot = Path(save.path).parent
-        shelf.remove(slot)
-        shelf.remove_if_empty(slot.parent, slot.parent.parent)
+    def _remove_private(self, save: Saved) -> None:
+        if self._history.keeps(save.path):
+            slot = Path(save.path).parent
+            shelf.remove(slot)
+            shelf.remove_if_empty(slot.parent, slot.parent.parent)
 
     def rotation_slot(self, path: Path) -> Path:
         return self.private_folder(path.parent) / "rescued"
 
     def shelter_from_rotation(self, path: Path) -> Path | None:
         """Links to a save's files so far, if a higher number beside it puts it at risk."""
+        if not self._history.keeps(path):
+            return None
         step = step_of(path) or 0
         if all((step_of(each) or 0) <= step for each in find_checkpoints(path.parent)):
             return None

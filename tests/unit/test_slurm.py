@@ -73,7 +73,7 @@ def test_what_forbids_a_requeue(changes, obstacle):
 
 def test_the_notice_follows_the_measured_save_and_a_guess_spares_a_short_job():
     assert slurm.notice_s(600, 10, 86_400) > 2 * 600 > slurm.notice_s(None, 10, 86_400)
-    assert slurm.notice_s(None, 0, 120) == 60
+    assert slurm.notice_s(None, 0, 120) < 90
 
 
 def test_memory_grows_with_the_need_up_to_what_enough_nodes_have():

@@ -1,0 +1,96 @@
+"""The parts of a launch that exist only under Slurm, or on several nodes."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safelaunch.cli.request import Request
+from safelaunch.host.slurm import Controller, number_in, own_step
+from safelaunch.policy.job import Job
+from safelaunch.policy.stamps import without_stamps
+from safelaunch.supervisor.nodes import Ending, Nodes
+
+if TYPE_CHECKING:
+    from safelaunch.supervisor.time_limit import TimeLimit
+
+
+@dataclass(frozen=True)
+class Company:
+    nodes: Nodes
+    node: int = 0  # known even where the nodes have not met
+    obstacle: str | None = None  # why they have not
+
+
+class Cluster:
+    def __init__(self, request: Request, say: Callable[[str], None]) -> None:
+        """`request` gains what srun knows of the job's nodes."""
+        self.request = request
+        self._say = say
+        self._controller = Controller.of(os.environ)
+        self._step = own_step(os.environ)
+        self._has_counted_nodes = False
+        if self._step and self._controller:
+            from safelaunch.job.placement import place_by_srun
+
+            placed = place_by_srun(
+                request.command,
+                self._step,
+                os.environ,
+                Path.cwd(),
+                force=request.settings.force,
+                address_of=self._controller.address_of,
+            )
+            os.environ.update(placed.variables)
+            self.request = replace(request, command=placed.command)
+            self._has_counted_nodes = placed.counted_nodes
+            if placed.note:
+                say(placed.note)
+
+    def find_company(self, job: Job) -> Company:
+        command, environ = self.request.command, os.environ
+        if job.nodes == 1:
+            allocated = number_in(environ, "SLURM_JOB_NUM_NODES")
+            if allocated > 1 and "SLURM_STEP_ID" not in environ and command.launcher != "none":
+                self._say(f"this uses 1 of the job's {allocated} nodes; `srun safelaunch` uses all")
+            return Company(Nodes())
+        from safelaunch.job.placement import NoPlacementError, read_placement
+        from safelaunch.peers.meeting import NoMeetingError, meet
+
+        try:
+            placement = read_placement(command, environ, Path.cwd())
+        except NoPlacementError as error:
+            return Company(Nodes(), obstacle=str(error))
+        words = [command.script, *command.script_args] if self._has_counted_nodes else []
+        try:
+            nodes = meet(
+                placement,
+                self.request.settings,
+                environ,
+                script=command.script,
+                words_to_match=list(map(without_stamps, words)),
+                speaks=placement.node == 0 or self._step is None,
+                say=self._say,
+            )
+        except NoMeetingError as error:
+            return Company(Nodes(), placement.node, str(error))
+        return Company(nodes, placement.node)
+
+    def time_limit(self) -> "TimeLimit | None":
+        if self._controller is None:
+            return None
+        from safelaunch.supervisor.time_limit import TimeLimit
+
+        return TimeLimit(self._controller, os.environ, self._say)
+
+    def requeue(self, ending: Ending, company: Company) -> None:
+        if self._controller is None or company.node:
+            return
+        from safelaunch.supervisor.requeue import Requeuer
+
+        # Other tasks of the same srun would be cut off in the middle of their own saves.
+        is_alone = self._step is None or self._step.tasks == company.nodes.count
+        requeuer = Requeuer(self._controller, self.request.settings, os.environ)
+        if lines := requeuer.after(ending, is_whole_job=is_alone):
+            self._say("\n".join(lines))

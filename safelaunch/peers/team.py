@@ -1,0 +1,192 @@
+"""What the nodes do together while an attempt runs. Nothing here blocks."""
+
+import hashlib
+import time
+from collections.abc import Callable, Hashable
+
+from safelaunch.peers.council import Council
+from safelaunch.peers.saves import SharedSaveDesk
+from safelaunch.peers.waits import Waits
+from safelaunch.policy import agreement
+from safelaunch.policy.agreement import Boundary, Flag, Ready, Same, StandBack, StopWanted, WillSave
+from safelaunch.policy.diagnose import Diagnosis
+from safelaunch.policy.placement import is_where_expected
+from safelaunch.protocol import Message
+from safelaunch.protocol.process import RankInfo
+from safelaunch.protocol.rescue import AtTarget, MayStop
+from safelaunch.protocol.training import SaveBegins, TrainEnded
+from safelaunch.supervisor.calls import CallDesk
+from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.guard import DifferentJobError
+from safelaunch.supervisor.nodes import Action, Nodes
+from safelaunch.supervisor.server import Rank
+
+_NODE_0_OPENS_A_SAVE_WITHIN_S = 30
+_SLOWEST_RESCUE_S = 3600
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+class Team(Nodes):
+    _run: RunContext
+
+    def __init__(self, council: Council) -> None:
+        self.number, self.count = council.node, council.nodes
+        self._council = council
+        self._of_ranks, self._of_saves = Waits(), Waits()
+        self._begin_attempt(0)
+
+    def _begin_attempt(self, number: int) -> None:
+        self._attempt = number
+        self._saves: SharedSaveDesk | None = None
+        self._offered: set[tuple[type, agreement.Topic]] = set()
+        self._holds = 0
+        self._may_delay_saves = True
+        self._of_saves.clear()
+
+    def _offer_once(self, name: str, offer: agreement.Offer) -> None:
+        if (key := (type(offer), (name, self._attempt))) not in self._offered:
+            self._offered.add(key)
+            self._council.offer(key[1], offer)
+
+    def _verdict(self, name: str, kind: type[agreement.OfferT]) -> agreement.OfferT | None:
+        return self._council.verdict((name, self._attempt), kind)
+
+    def _hold(
+        self, is_ready: Callable[[], object], action: Action, patience_s: float = 1e9
+    ) -> None:
+        """A node that stands back answers its ranks at once, so nobody may wait for it."""
+        self._of_ranks.add(lambda: is_ready() or self._run.history.stood_back, action, patience_s)
+
+    def attach(self, run: RunContext) -> None:
+        self._run = run
+
+    def tick(self) -> None:
+        self._council.poll()
+        if notice := self._council.verdict((), StandBack):
+            self._run.stand_back(notice.reason)
+        if self._saves:
+            self._saves.answer_for_absence()
+        self._of_saves.run_due()
+        self._of_ranks.run_due()
+
+    def save_desk(self, run: RunContext, calls: CallDesk) -> SharedSaveDesk:
+        self._saves = SharedSaveDesk(run, calls, self._council, self._of_saves)
+        return self._saves
+
+    def why_misplaced(self, rank: RankInfo, is_training: bool) -> str | None:
+        if rank.world_size == 1 and not is_training:
+            return None
+        if is_where_expected(self.number, self.count, **vars(rank)):
+            self._offer_once("ranks", Ready())
+            return None
+        reason = (
+            f"rank {rank.rank} of {rank.world_size} runs on node {self.number} of {self.count}, "
+            "where we expect the same number of ranks on each node, in the nodes' order"
+        )
+        history = self._run.history
+        if any(
+            save.time_s < history.attempt_began_s and save.mark for save in history.saves.values()
+        ):
+            raise DifferentJobError(f"not resuming: {reason}\n--fresh starts anew")
+        return reason
+
+    def in_turn(self, rank: Rank, message: Message, handle: Action) -> None:
+        saves = self._saves
+        # Where a node's ranks are out of our sight, its part of a save would never be reported.
+        if saves is None or not self._verdict("ranks", Ready) or self._run.history.stood_back:
+            handle()
+        elif isinstance(message, SaveBegins):
+            self._begin_save(saves, saves.mark_of(rank, message), handle)
+        elif isinstance(message, MayStop) and self._verdict("target", Flag):
+            self._hold(saves.has_finished, handle, _SLOWEST_RESCUE_S)
+        elif isinstance(message, AtTarget | MayStop | TrainEnded):
+            self._hold(saves.has_finished, handle, self._run.settings.node_timeout)
+        else:
+            handle()
+
+    def _begin_save(self, saves: SharedSaveDesk, mark: agreement.Mark, handle: Action) -> None:
+        """Its rotation must find the last save protected, and node 0 must first make way for it."""
+
+        def wait(is_ready: Callable[[], bool], patience_s: float, action: Action) -> None:
+            def go_on() -> None:
+                self._may_delay_saves &= is_ready()  # a script that saves otherwise waits only once
+                action()
+
+            self._hold(lambda: is_ready() or not self._may_delay_saves, go_on, patience_s)
+
+        def when_open() -> None:
+            wait(
+                lambda: self.number == 0 or saves.is_open(mark),
+                _NODE_0_OPENS_A_SAVE_WITHIN_S,
+                handle,
+            )
+
+        wait(lambda: saves.has_finished(before=mark), self._run.settings.node_timeout, when_open)
+
+    def once_same(self, call: int, start: Hashable, proceed: Action) -> None:
+        name = f"call {call}"
+        self._offer_once(name, Same(digest_of(start)))
+        has_saves = any(save.mark for save in self._run.history.saves.values())
+        if self._attempt == 1 or not (has_saves or self._verdict("ranks", Ready)):
+            proceed()
+            return
+
+        def check() -> None:
+            verdict = self._verdict(name, Same)
+            if verdict is None or verdict.odd_node is not None:
+                other = f"node {verdict.odd_node}" if verdict else "another node"
+                raise DifferentJobError(
+                    f"not resuming: {other} would start from another checkpoint than node 0\n"
+                    "launch again with --resume to look for a common one, or with --fresh"
+                )
+            proceed()
+
+        self._hold(lambda: self._verdict(name, Same), check)
+
+    def vote_on_save(
+        self, name: str, can: bool, wants: bool, answer: Callable[[bool], None]
+    ) -> None:
+        self._offer_once(name, WillSave(can, wants))
+
+        def tell() -> None:
+            verdict = self._verdict(name, WillSave)
+            answer(bool(verdict and verdict.can and verdict.wants))
+
+        self._hold(lambda: self._verdict(name, WillSave), tell)
+
+    def choose_target(self, highest_boundary: int) -> int | None:
+        name = f"hold {self._holds}"
+        self._offer_once(name, Boundary(highest_boundary))
+        if (verdict := self._verdict(name, Boundary)) is None:
+            return None
+        if verdict.highest is None:
+            self._holds += 1
+            return 0
+        self._offer_once("target", Flag())
+        return verdict.highest + 1
+
+    def ask_to_stop(self, reason: Diagnosis) -> None:
+        self._offer_once(reason.cause, StopWanted(self.number, reason.cause, reason.signal))
+
+    def asked_to_stop(self) -> Diagnosis | None:
+        for topic in self._council.take_news(StopWanted):
+            wanted = self._council.verdict(topic, StopWanted)
+            if wanted and wanted.node != self.number and topic[-1] == self._attempt:
+                return Diagnosis(wanted.cause, signal=wanted.signal)
+        return None
+
+    def stand_back(self, reason: str) -> None:
+        self._council.offer((), StandBack(agreement.as_text(reason)))
+
+    def raise_alarm(self) -> None:
+        self._offer_once("alarm", Flag())
+
+    def alarmed_for_s(self) -> float | None:
+        if self._council.left:
+            return float("inf")
+        if not self._verdict("alarm", Flag):
+            return None
+        return time.monotonic() - self._council.heard_s(("alarm", self._attempt), Flag)

@@ -1,0 +1,143 @@
+"""Where a supervisor needs its job's other nodes. On one node, its own word is the verdict.
+
+`safelaunch.peers.nodes` has the form for several.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from safelaunch.errors import SafelaunchError
+from safelaunch.policy.diagnose import Diagnosis
+from safelaunch.policy.outcome import Outcome
+from safelaunch.policy.placement import PROTECTED_FORM
+from safelaunch.policy.retry import Decision
+from safelaunch.protocol import Message
+from safelaunch.protocol.process import RankInfo
+
+if TYPE_CHECKING:
+    from safelaunch.journal import Journal
+    from safelaunch.policy.continuation import LeadersRun
+    from safelaunch.supervisor.calls import CallDesk
+    from safelaunch.supervisor.context import RunContext
+    from safelaunch.supervisor.saves import SaveDesk
+    from safelaunch.supervisor.server import Rank
+
+Action = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt or a launch ended, the same on every node."""
+
+    cause: str
+    exit_status: int
+    lines: tuple[str, ...] = ()
+    signal: int | None = None
+    is_ours: bool = True  # it happened on this node
+    advice: tuple[str, ...] = ()
+    shortfall_bytes: int | None = None  # where more of Slurm's memory would help
+    has_progressed: bool = False  # the launch has left a newer checkpoint
+    is_resumable: bool = True
+
+
+class LaunchOverError(SafelaunchError):
+    """The launch ends at once on every node, with no look at the disks."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__("\n".join(ending.lines))
+        self.ending = ending
+        self.exit_status = ending.exit_status
+
+
+class Nodes:
+    number = 0
+    count = 1
+    speaks = True  # False where node 0's lines go to the same file
+
+    # Before the first attempt.
+
+    def open_run(self, open_journal: Callable[["LeadersRun | None"], "Journal"]) -> "Journal":
+        return open_journal(None)
+
+    def attach(self, run: "RunContext") -> None:
+        pass
+
+    # Between attempts. These wait for the other nodes, and raise LaunchOverError if one leaves.
+
+    def agree_on_start(
+        self, attempt: int, adjustments: dict[str, int]
+    ) -> tuple[int, dict[str, int]]:
+        return attempt, adjustments
+
+    def agree_on_end(self, outcome: Outcome, own: Ending) -> tuple[Outcome, Ending]:
+        return outcome, own
+
+    def settle(self, settle_here: Callable[[], list[str]]) -> list[str]:
+        """Afterwards each call's newest good checkpoint is the same on every node."""
+        return settle_here()
+
+    def agree_on_next(self, decision: Decision, ending: Ending) -> tuple[Decision, Ending]:
+        return decision, ending
+
+    def leave(self, ending: Ending) -> None:
+        """End the launch for the other nodes too."""
+
+    def part(self, last_act: Action) -> None:
+        """`last_act` runs on node 0, after all have closed their journals and before any exits."""
+        last_act()
+
+    # During an attempt. These never block: an action runs at once, or from a later `tick`.
+
+    def wake_descriptor(self) -> int | None:
+        return None
+
+    def tick(self) -> None:
+        pass
+
+    def save_desk(self, run: "RunContext", calls: "CallDesk") -> "SaveDesk":
+        from safelaunch.supervisor.saves import SaveDesk
+
+        return SaveDesk(run.journal, run.vault, calls, run.say)
+
+    def why_misplaced(self, rank: RankInfo, is_training: bool) -> str | None:
+        if rank.world_size <= rank.local_world_size:
+            return None
+        return f"the job spans several nodes, whose supervisors have not met\n{PROTECTED_FORM}"
+
+    def in_turn(self, rank: "Rank", message: Message, handle: Action) -> None:
+        """Some requests must wait until every node has finished the save before them."""
+        handle()
+
+    def once_same(self, call: int, start: Hashable, proceed: Action) -> None:
+        """`proceed` only if this call starts from the same place on every node."""
+        proceed()
+
+    def vote_on_save(
+        self, name: str, can: bool, wants: bool, answer: Callable[[bool], None]
+    ) -> None:
+        answer(can and wants)
+
+    def choose_target(self, highest_boundary: int) -> int | None:
+        """Where all ranks stop. None: keep them held, and ask again. 0: let them go for now."""
+        return highest_boundary + 1
+
+    def ask_to_stop(self, reason: Diagnosis) -> None:
+        pass
+
+    def asked_to_stop(self) -> Diagnosis | None:
+        """By another node. Each request is returned once."""
+        return None
+
+    def stand_back(self, reason: str) -> None:
+        pass
+
+    def raise_alarm(self) -> None:
+        """The attempt has failed here."""
+
+    def alarmed_for_s(self) -> float | None:
+        """How long ago it failed on some node."""
+        return None
+
+    def close(self) -> None:
+        pass
