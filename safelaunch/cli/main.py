@@ -15,6 +15,7 @@ _USAGE = """\
 usage: safelaunch [launch] [FLAGS] SCRIPT [SCRIPT ARGS]       run, in place of `accelerate launch`
        safelaunch plan [--json] [FLAGS] SCRIPT [SCRIPT ARGS]  say whether the job fits in host RAM
        safelaunch checkpoints [--json] [--deep] DIR           say which checkpoints are good
+       safelaunch report [--json | --html FILE] [RUN]         say what happened in a run
        safelaunch doctor [--json] [--quick]                   say what this machine allows
 
 FLAGS are the launcher's own (see `accelerate launch --help`), mixed with these. Each of these can
@@ -70,6 +71,10 @@ def _run(argv: Sequence[str]) -> int:
             from safelaunch.cli.checkpoints import show_checkpoints
 
             return show_checkpoints(rest)
+        case ["report", *rest]:
+            from safelaunch.cli.report import show_report
+
+            return show_report(rest)
         case ["doctor", *rest]:
             from safelaunch.cli.doctor import show_doctor
 

@@ -1,0 +1,142 @@
+"""Finding a run's journals, and reading them without disturbing a launch."""
+
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from safelaunch.errors import UsageError
+from safelaunch.host.processes import is_running
+from safelaunch.journal import JOURNAL_NAME, parse
+from safelaunch.policy.continuation import run_key
+from safelaunch.policy.records import Launched, Record
+from safelaunch.policy.summary import NodeJournal, joined_in, was_just_written
+from safelaunch.supervisor.state_folder import fallback_folders
+
+_WAIT_FOR_A_LAUNCH_S = 2
+_POLL_S = 0.02
+_RUNS_SUGGESTED = 5
+
+
+def _newest_first(runs_folder: Path) -> list[Path]:
+    written_s = {}
+    try:
+        folders = list(runs_folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise UsageError(f"cannot read {runs_folder}: {error.strerror}") from error
+    for folder in folders:
+        with suppress(OSError):
+            if (status := (folder / JOURNAL_NAME).stat()).st_size:
+                written_s[folder] = status.st_mtime
+    return sorted(written_s, key=lambda folder: (written_s[folder], folder), reverse=True)
+
+
+def _runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
+    """A launch that cannot write the state folder falls back on others."""
+    if runs := _newest_first(state_folder / "runs"):
+        return runs
+    for folder in fallback_folders(environ):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.geteuid() and (runs := _newest_first(folder / "runs")):
+                return runs
+    return []
+
+
+def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str]) -> Path:
+    """The folder of the run with this path, name or `--run-id`, or else of the latest one."""
+    if wanted and os.path.isfile(Path(wanted, JOURNAL_NAME)):
+        return Path(wanted)
+    if wanted and Path(wanted).name == JOURNAL_NAME and os.path.isfile(wanted):
+        return Path(wanted).parent
+    runs = _runs_here(state_folder, environ)
+    if not runs:
+        raise UsageError(
+            f"no run {f'named {wanted!r} ' if wanted else ''}in {state_folder}\n"
+            "report from the folder that the job was launched in, or give its --state-dir"
+        )
+    if wanted is None:
+        return runs[0]
+    tasks = (environ.get("SLURM_ARRAY_TASK_ID"), None)
+    keys = {run_key("", {}, [], task, wanted) for task in tasks}
+    for folder in runs:
+        if folder.name == wanted or folder.name.rpartition("-")[0] in keys:
+            return folder
+    latest = ", ".join(folder.name for folder in runs[:_RUNS_SUGGESTED])
+    raise UsageError(f"no run named {wanted!r} in {runs[0].parents[1]}\nthe latest: {latest}")
+
+
+def _share_lock(file: BinaryIO, wait_s: float = 0) -> bool:
+    """Raises OSError on a file system without locks."""
+    deadline_s = time.monotonic() + wait_s
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline_s:
+            return False
+        time.sleep(_POLL_S)
+
+
+@contextmanager
+def _between_launches(runs_folder: Path) -> Iterator[bool]:
+    """Whether a journal's lock may be probed.
+
+    A probe holds the lock for a moment, and a launch that saw it would take the run for live. So
+    we first take the lock under which launches look at journals.
+    """
+    with ExitStack() as stack:
+        is_held = False
+        with suppress(OSError):
+            gate = stack.enter_context(open(runs_folder / ".gitignore", "rb"))
+            is_held = _share_lock(gate, _WAIT_FOR_A_LAUNCH_S)
+        yield is_held
+
+
+def _is_live(past: list[Record], is_locked: bool | None) -> bool:
+    launch = next((each for each in reversed(past) if isinstance(each, Launched)), None)
+    if is_locked or launch is None:
+        return bool(is_locked)
+    if launch.host != socket.gethostname():
+        return was_just_written(past, time.time())
+    return is_locked is None and is_running(launch.pid)
+
+
+def _read(folder: Path) -> NodeJournal:
+    is_locked = None
+    with _between_launches(folder.parent) as may_probe, open(folder / JOURNAL_NAME, "rb") as file:
+        with suppress(OSError):
+            is_locked = not _share_lock(file) if may_probe else None
+        data = file.read()
+    past, damaged_lines = parse(data)
+    is_live = _is_live(past, is_locked)
+    if is_live and damaged_lines and not data.endswith(b"\n"):  # it is being written
+        damaged_lines -= 1
+    return NodeJournal(str(folder), past, damaged_lines, is_live)
+
+
+def read_run(folder: Path) -> list[NodeJournal]:
+    """This journal, and those of the run's other nodes that lie beside it."""
+    folder = Path(os.path.realpath(folder))
+    try:
+        journal = _read(folder)
+    except OSError as error:
+        raise UsageError(f"cannot read {folder / JOURNAL_NAME}: {error.strerror}") from error
+    if not journal.past:
+        raise UsageError(f"{folder / JOURNAL_NAME} holds no record that can be read")
+    if (joined := joined_in(journal.past)) is None:
+        return [journal]
+    by_node = {joined.node: journal}
+    for beside in _newest_first(folder.parent):
+        with suppress(OSError):
+            # Searching is much cheaper than parsing, and a folder may hold hundreds of runs.
+            if beside != folder and joined.run.encode() in (beside / JOURNAL_NAME).read_bytes():
+                other = _read(beside)
+                if (theirs := joined_in(other.past)) and theirs.run == joined.run:
+                    by_node.setdefault(theirs.node, other)
+    return list(by_node.values())
