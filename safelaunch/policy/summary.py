@@ -13,7 +13,7 @@ from safelaunch.policy.summary_attempts import RUNNING, UNKNOWN, AttemptSummary,
 
 _SILENT_AT_MOST_S = 150  # a live attempt journals its memory at least once a minute
 _CLOCK_SKEW_S = 60
-_LEAST_TELLING_FIRST = (UNKNOWN, Cause.NODE_LOST, Cause.SUPERVISOR_LOST, RUNNING)
+_LEAST_TELLING_FIRST = (UNKNOWN, Cause.SUPERVISOR_LOST, Cause.NODE_LOST, RUNNING)
 
 
 class State:

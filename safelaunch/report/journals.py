@@ -22,14 +22,17 @@ _POLL_S = 0.02
 _RUNS_SUGGESTED = 5
 
 
-def _newest_first(runs_folder: Path) -> list[Path]:
+def _runs_folders(state_folder: Path) -> list[Path]:
+    """Node 0's comes first."""
+    return [state_folder / "runs", *state_folder.glob("nodes/*/runs")]
+
+
+def _newest_first(*runs_folders: Path) -> list[Path]:
+    folders: list[Path] = []
+    for runs_folder in runs_folders:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            folders += runs_folder.iterdir()
     written_s = {}
-    try:
-        folders = list(runs_folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise UsageError(f"cannot read {runs_folder}: {error.strerror}") from error
     for folder in folders:
         with suppress(OSError):
             if (status := (folder / JOURNAL_NAME).stat()).st_size:
@@ -39,13 +42,22 @@ def _newest_first(runs_folder: Path) -> list[Path]:
 
 def _runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
     """A launch that cannot write the state folder falls back on others."""
-    if runs := _newest_first(state_folder / "runs"):
-        return runs
+    try:
+        if runs := _newest_first(*_runs_folders(state_folder)):
+            return runs
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     for folder in fallback_folders(environ):
         with suppress(OSError):
-            if folder.lstat().st_uid == os.geteuid() and (runs := _newest_first(folder / "runs")):
+            is_ours = folder.lstat().st_uid == os.geteuid()
+            if is_ours and (runs := _newest_first(*_runs_folders(folder))):
                 return runs
     return []
+
+
+def _state_folder_of(run_folder: Path) -> Path:
+    own = run_folder.parent.parent
+    return own.parent.parent if own.parent.name == "nodes" and own.name.isdecimal() else own
 
 
 def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str]) -> Path:
@@ -64,11 +76,15 @@ def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str])
         return runs[0]
     tasks = (environ.get("SLURM_ARRAY_TASK_ID"), None)
     keys = {run_key("", {}, [], task, wanted) for task in tasks}
+    # Each node numbers its own folders, and a run goes by the name of node 0's.
+    runs.sort(key=lambda folder: _state_folder_of(folder) != folder.parent.parent)
     for folder in runs:
         if folder.name == wanted or folder.name.rpartition("-")[0] in keys:
             return folder
-    latest = ", ".join(folder.name for folder in runs[:_RUNS_SUGGESTED])
-    raise UsageError(f"no run named {wanted!r} in {runs[0].parents[1]}\nthe latest: {latest}")
+    latest = ", ".join(dict.fromkeys(folder.name for folder in runs[:_RUNS_SUGGESTED]))
+    raise UsageError(
+        f"no run named {wanted!r} in {_state_folder_of(runs[0])}\nthe latest: {latest}"
+    )
 
 
 def _share_lock(file: BinaryIO, wait_s: float = 0) -> bool:
@@ -120,8 +136,20 @@ def _read(folder: Path) -> NodeJournal:
     return NodeJournal(str(folder), past, damaged_lines, is_live)
 
 
+def _part_of(run: str, runs_folder: Path) -> NodeJournal | None:
+    with suppress(OSError):
+        for folder in _newest_first(runs_folder):
+            # Searching is much cheaper than parsing, and there may be hundreds of runs.
+            path = folder / JOURNAL_NAME
+            if os.access(path, os.R_OK) and run.encode() in path.read_bytes():
+                journal = _read(folder)
+                if (joined := joined_in(journal.past)) and joined.run == run:
+                    return journal
+    return None
+
+
 def read_run(folder: Path) -> list[NodeJournal]:
-    """This journal, and those of the run's other nodes that lie beside it."""
+    """This journal, and those of the run's other nodes that are in the same state folder."""
     folder = Path(os.path.realpath(folder))
     try:
         journal = _read(folder)
@@ -131,12 +159,5 @@ def read_run(folder: Path) -> list[NodeJournal]:
         raise UsageError(f"{folder / JOURNAL_NAME} holds no record that can be read")
     if (joined := joined_in(journal.past)) is None:
         return [journal]
-    by_node = {joined.node: journal}
-    for beside in _newest_first(folder.parent):
-        with suppress(OSError):
-            # Searching is much cheaper than parsing, and a folder may hold hundreds of runs.
-            if beside != folder and joined.run.encode() in (beside / JOURNAL_NAME).read_bytes():
-                other = _read(beside)
-                if (theirs := joined_in(other.past)) and theirs.run == joined.run:
-                    by_node.setdefault(theirs.node, other)
-    return list(by_node.values())
+    others = (each for each in _runs_folders(_state_folder_of(folder)) if each != folder.parent)
+    return [journal, *filter(None, (_part_of(joined.run, each) for each in others))]

@@ -14,6 +14,7 @@ from safelaunch.policy.summary import NodeJournal, summarize
 from safelaunch.report.page import as_page
 from safelaunch.sizes import GIB, MIB
 from tests import harness
+from tests.e2e.nodes import finish, start_nodes
 from tests.e2e.support import DIRECT, steps_in, strain_job
 
 SECRETS = ("hf_inTheEnvironment", "hf_inAnArgument", "passwordInAVariable", "passwordInAnArgument")
@@ -85,6 +86,17 @@ def test_a_run_is_missing_then_live_then_crashed(tmp_path):
     running.finish()
     document = json.loads(report(tmp_path, "--json"))
     assert (document["state"], document["attempts"][0]["cause"]) == ("crashed", "supervisor_lost")
+
+
+def test_two_real_nodes_make_one_report(tmp_path):
+    script = "import os, time; time.sleep(1 if os.environ['RANK'] == '1' else 600); raise KeyError"
+    assert [run.status for run in finish(start_nodes([tmp_path] * 2, ["-c", script]))] == [1, 1]
+    document = json.loads(report(tmp_path, "--json"))
+    assert [(each["node"], each["peak_bytes"] > 0) for each in document["nodes"]] == [
+        (0, True),
+        (1, True),
+    ]
+    assert [(each["cause"], each["rank"]) for each in document["attempts"]] == [("script_error", 1)]
 
 
 def node_journal(node):

@@ -113,11 +113,13 @@ def test_a_run_on_another_host_is_live_while_it_writes(state, report, monkeypatc
 
 
 def test_every_node_of_the_run_is_shown_and_none_of_another(state, report):
-    write(state, "key-1", r.Joined("earlier", 1, 2), *FINISHED, host="stranger", script="this")
-    write(state, "key-2", r.Joined("this", 0, 2), *FINISHED, host="first")
-    write(state, "key-3", r.Joined("this", 1, 2), *FINISHED, host="second")
-    assert [each["host"] for each in report("--json", "key-3")["nodes"]] == ["first", "second"]
-    assert "node 1 (second): finished" in report("key-2")
+    second = writable_state_folder(state, {}, print, node=1)
+    write(state, "key-2", r.Joined("this", 0, 2), *FINISHED, host="first", age_s=20)
+    path = write(second, "key-1", r.Joined("this", 1, 2), *FINISHED, host="second", age_s=10)
+    write(second, "key-2", r.Joined("later", 1, 2), *FINISHED, host="stranger", script="this")
+    for run in ("key-2", path):
+        assert [each["host"] for each in report("--json", run)["nodes"]] == ["first", "second"]
+    assert all(each in report() for each in ("node 1 (stranger)", "no journal for 1 other node"))
 
 
 def test_only_a_terminal_gets_colour_and_users_text_never_drives_it(state, report, monkeypatch):
