@@ -29,14 +29,14 @@ def _key(section: Section, name: str) -> str:
     return name if name in section else f"stage3_{name}"
 
 
-def usage_of(section: Section, trains_on_host: bool) -> ZeroUsage:
+def usage_of(section: Section, trains_on_host: bool, pins_by_default: bool) -> ZeroUsage:
     offloads, stage = _offloads(section), section.get("stage")
     return ZeroUsage(
         stage=stage if isinstance(stage, int) else 0,
         trains_on_host=trains_on_host,
         offloads_to=frozenset(part["device"] for part in offloads.values()),
         offloads_optimizer="offload_optimizer" in offloads,
-        pins=any(part.get("pin_memory", True) for part in offloads.values()),
+        pins=any(part.get("pin_memory", pins_by_default) for part in offloads.values()),
         keeps_gathered_weights=stage == 3
         and any(section.get(_key(section, name)) != 0 for name in _LIVE_LIMITS),
         pipelines_loading=bool(section.get("pipeline_loading_checkpoint")),

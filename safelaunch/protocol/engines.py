@@ -10,6 +10,7 @@ class ReadsZeroSettings(Message):
 
     section: dict[str, Any]  # `zero_optimization`
     trains_on_host: bool
+    pins_by_default: bool = True
 
 
 class ZeroSettings(Message):

@@ -110,7 +110,7 @@ class EngineDesk:
             request.section, adjustments, os.path.abspath(folder) if folder else None
         )
         self._resumes |= rank.phase == Phase.RESUME
-        zero = engine_settings.usage_of(section, request.trains_on_host)
+        zero = engine_settings.usage_of(section, request.trains_on_host, request.pins_by_default)
         if zero.stage >= self._usage.zero.stage:  # a reference model's engine has a lower one
             is_one_node = 1 < rank.world_size == _local_ranks(rank)
             self._usage = replace(self._usage, zero=zero, is_one_node_of_ranks=is_one_node)

@@ -1,4 +1,4 @@
-"""Real DeepSpeed and FSDP2: the light ways change no file, and checkpoints pass both ways."""
+"""Real DeepSpeed and FSDP: the light ways change no file, and checkpoints pass both ways."""
 
 import json
 import os
@@ -34,6 +34,8 @@ TRAININGS = {
         "full-best": ("fsdp-full", [], {"arguments": BEST}),
         "sharded": ("fsdp-sharded", [], {}),
         "full-loop": ("fsdp-full", ["--loop"], {}),
+        "fsdp1": ("fsdp1-full", [], {}),
+        "fsdp1-loop": ("fsdp1-full", ["--loop"], {}),
         "sharded-loop": ("fsdp-sharded", ["--loop"], {}),
     },
 }
@@ -120,7 +122,7 @@ def test_every_file_that_a_resume_reads_is_needed_whole(family, plain_folder, tm
         assert find_checkpoints(checkpoint.parent) == find_checkpoints(checkpoint) == [checkpoint]
         assert problem_of(checkpoint) is problem_of(checkpoint, deep=True) is None
         # A full `save_state` under FSDP is the one layout that does not record its world size.
-        ranks = 2 if original.parent.name == "full-loop" else None
+        ranks = 2 if original.parent.name in ("full-loop", "fsdp1-loop") else None
         for name, damage in damaged_in_turn(checkpoint):
             if name not in SPARE:
                 assert problem_of(checkpoint, ranks), (original, name, damage)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,6 +10,17 @@ import torch
 import torch.distributed as dist
 
 _LONGEST_FLATTENING_S = 2
+
+
+def _copy_as_from_a_gpu():
+    """FSDP1 frees or reuses a buffer once it has "moved" it to the host, even from the host."""
+    from torch.distributed.fsdp import _flat_param, _optim_utils
+
+    unflatten = _optim_utils._unflatten_orig_param_states
+    _optim_utils._unflatten_orig_param_states = lambda *args: unflatten(
+        *args[:-1], cpu_offload=False
+    )
+    _flat_param.FlatParamHandle.to_cpu = lambda _: nullcontext()
 
 
 def start_on_cpu(engine):
@@ -23,6 +34,7 @@ def start_on_cpu(engine):
             buffer.unlink(missing_ok=True)  # DeepSpeed's CPU back end never removes these
     else:
         dist.init_process_group("gloo")
+        _copy_as_from_a_gpu()
     # accelerate drops FSDP on a CPU unless it takes the CPU for a GPU.
     from accelerate import DistributedType, PartialState
 
@@ -42,8 +54,8 @@ def full_device(host_copy_bytes):
     real_flatten = DeepSpeedZeroOptimizer.flatten_dense_tensors_aligned
 
     def flatten(optimizer, weights, *args, **kwargs):
-        assert kwargs["use_cpu_data"]
         if not optimizer.bit16_groups_flat:  # the first group has all the large weights
+            assert kwargs["use_cpu_data"]
             copies = torch.ones(host_copy_bytes, dtype=torch.uint8)
             Path(f"flattening-{dist.get_rank()}").touch()
             # A large model takes long enough for all ranks to get here, unless they take turns.

@@ -1,4 +1,4 @@
-"""Training under real DeepSpeed or FSDP2 on the CPU. It knows nothing of safelaunch.
+"""Training under real DeepSpeed or FSDP on the CPU. It knows nothing of safelaunch.
 
 Several trainings, separated by `+`, share one launch and so its imports. With PHASE_SOCKET set,
 rank 0 names each phase there as it begins, while the other ranks wait.
@@ -30,7 +30,7 @@ from transformers import (
 )
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("engine", help="deepspeed-1, -2 or -3, fsdp-full or fsdp-sharded")
+parser.add_argument("engine", help="deepspeed-1, -2 or -3, fsdp-full, fsdp-sharded or fsdp1-full")
 parser.add_argument("output", type=Path)
 parser.add_argument("--local_rank", help="from DeepSpeed's launcher")
 parser.add_argument("--model", help="a folder; without one, a tiny Llama with tied weights")
@@ -90,7 +90,11 @@ def deepspeed_config(job):
 
 
 def state_dict_type(job):
-    return f"{job.engine.removeprefix('fsdp-').upper()}_STATE_DICT"
+    return f"{job.engine.partition('-')[2].upper()}_STATE_DICT"
+
+
+def fsdp_version(job):
+    return 1 if job.engine.startswith("fsdp1") else 2
 
 
 def load_model(job):
@@ -117,7 +121,9 @@ def training_arguments(job):
         config = deepspeed_config(job)
         engine = {"deepspeed": job.deepspeed or config, "bf16": config["bf16"]["enabled"]}
     else:
-        config = {"version": 2, "cpu_ram_efficient_loading": bool(job.model)}
+        config = {"version": fsdp_version(job), "cpu_ram_efficient_loading": bool(job.model)}
+        if fsdp_version(job) == 1:
+            config["sync_module_states"] = False  # which needs a GPU
         engine = {"fsdp": True, "fsdp_config": config | {"state_dict_type": state_dict_type(job)}}
     settings = {"max_steps": job.steps, "save_steps": job.save_every, "logging_steps": 1}
     settings |= {"per_device_train_batch_size": 1, "learning_rate": 1e-3, "optim": "adamw_torch"}
@@ -146,12 +152,17 @@ def with_loop(job):
     if job.engine.startswith("deepspeed"):
         plugin = {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=deepspeed_config(job))}
     else:
-        settings = {"fsdp_version": 2, "state_dict_type": state_dict_type(job)}
+        settings = {"fsdp_version": fsdp_version(job), "state_dict_type": state_dict_type(job)}
         plugin = {"fsdp_plugin": FullyShardedDataParallelPlugin(**settings)}
     accelerator = Accelerator(**plugin)
     model = load_model(job)
+    if job.engine.startswith("fsdp1"):  # its optimizer is made for the flattened weights
+        model = accelerator.prepare(model)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad])
-    model, optimizer = accelerator.prepare(model, optimizer)
+    if job.engine.startswith("fsdp1"):
+        optimizer = accelerator.prepare(optimizer)
+    else:
+        model, optimizer = accelerator.prepare(model, optimizer)
     start, done = os.environ.get("SAFELAUNCH_CHECKPOINT") or job.start, 0
     if start:
         accelerator.load_state(start)
@@ -187,7 +198,7 @@ def train(job):
         assert model.zero_optimization_stage() == int(job.engine[-1])
         result["zero"] = settings_in_force(model)
     else:
-        assert isinstance(model, dist.fsdp.FSDPModule)
+        assert isinstance(model, dist.fsdp.FSDPModule | dist.fsdp.FullyShardedDataParallel)
     # Writing over a file that is still mapped would be a SIGBUS.
     assert "/checkpoint-" not in Path("/proc/self/maps").read_text()
     if common.RANK == 0:

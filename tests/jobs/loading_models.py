@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 # Hidden size, feed-forward size, layers and vocabulary.
 SHAPES = {
     "1M": (128, 384, 2, 1024),
+    "10M": (512, 1408, 3, 1024),
     "50M": (512, 1408, 16, 1024),
     "60M": (768, 2048, 7, 8000),
     "250M": (1024, 2816, 16, 21504),

@@ -1,5 +1,4 @@
 import fcntl
-import io
 import json
 import os
 import pickle
@@ -8,8 +7,6 @@ import struct
 import subprocess
 import sys
 import termios
-import zipfile
-from unittest import mock
 
 import psutil
 import pytest
@@ -18,6 +15,7 @@ from safelaunch.checkpoints.files import file_problem
 from safelaunch.checkpoints.manifest import first_change, take_manifest
 from safelaunch.checkpoints.verify import deep_read_bytes, judge_all, problem_of
 from safelaunch.sizes import GIB, MIB
+from tests.unit.engine_files import write_sparse
 from tests.unit.fake_checkpoints import (
     PEFT,
     SAVE_STATE,
@@ -89,26 +87,6 @@ def test_a_manifest_sees_other_weights_but_not_logs_or_file_times(tmp_path):
     assert first_change(folder, manifest) is None
     write_file(folder / "model.safetensors", fill=b"b")
     assert first_change(folder, manifest) == "model.safetensors has changed since the save"
-
-
-def write_sparse(path, size_bytes):
-    """A torch file with a hole for its tensor."""
-
-    class Holes(io.FileIO):
-        def write(self, data):
-            if len(data) < GIB:
-                return super().write(data)
-            self.seek(len(data), os.SEEK_CUR)
-            return len(data)
-
-    with (
-        Holes(path, "w") as file,
-        zipfile.ZipFile(file, "w") as archive,
-        archive.open("archive/data/0", "w", force_zip64=True) as member,
-        mock.patch("zipfile.crc32", return_value=0),
-    ):
-        for _ in range(size_bytes // GIB):
-            member.write(bytes(GIB))
 
 
 def read_so_far_bytes():

@@ -14,6 +14,8 @@ from safelaunch.agent.hooks import on_import
 _HOOKS = (
     ("accelerate.accelerator", "costs", "hook_accelerator"),
     ("accelerate.accelerator", "resumes", "hook_accelerator"),
+    ("accelerate.accelerator", "fsdp1_saves", "hook_accelerator"),
+    ("accelerate.utils.fsdp_utils", "fsdp1_saves", "hook_fsdp"),
     ("accelerate.utils.fsdp_utils", "resumes", "hook_fsdp"),
     ("deepspeed.runtime.config", "zero_settings", "hook_config"),
     ("deepspeed.runtime.engine", "costs", "hook_deepspeed"),
@@ -21,7 +23,8 @@ _HOOKS = (
     ("deepspeed.runtime.engine", "zero_saves", "hook_engine"),
     ("deepspeed.runtime.engine", "zero_init", "hook_engine"),
     ("deepspeed.runtime.zero.stage_1_and_2", "flattening", "hook_optimizer"),
-    ("torch.distributed.checkpoint.state_dict", "fsdp_saves", "hook_state_dict"),
+    ("torch.distributed.checkpoint.state_dict", "fsdp2_saves", "hook_state_dict"),
+    ("torch.distributed.checkpoint.state_dict", "resumes", "hook_state_dict"),
     ("transformers.integrations.deepspeed", "resumes", "hook_transformers"),
     ("transformers.modeling_utils", "zero_init", "hook_transformers"),
 )

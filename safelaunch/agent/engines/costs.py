@@ -38,20 +38,29 @@ def _deepspeed_cost(engine: Any) -> SaveCost:
     return SaveCost(max(light_bytes, sum(sizes) * copies), light_bytes)
 
 
-def _fsdp_cost(accelerator: Any, model: Any) -> SaveCost:
-    plugin = accelerator.state.fsdp_plugin
-    is_fsdp2 = getattr(plugin, "fsdp_version", 1) == 2
-    weights = list(model.parameters())
-    shards = 1 if is_fsdp2 else accelerator.num_processes  # FSDP1's weights look like its shards
+def _shards_of_each_weight(accelerator: Any) -> int:
+    """An FSDP2 weight has the shape of the whole; FSDP1's has that of one rank's part."""
+    is_fsdp2 = getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) == 2
+    return 1 if is_fsdp2 else int(accelerator.num_processes)
+
+
+def fsdp_state_bytes(accelerator: Any, model: Any) -> tuple[int, int]:
+    """Of the whole model: its weights, and its optimizer's state."""
+    weights, shards = list(model.parameters()), _shards_of_each_weight(accelerator)
     trained_bytes = sum(whole_bytes(each) for each in weights if each.requires_grad)
-    state_bytes = shards * max(sum(map(whole_bytes, weights)), trained_bytes * _ADAM_MOMENTS)
+    return shards * sum(map(whole_bytes, weights)), shards * trained_bytes * _ADAM_MOMENTS
+
+
+def _fsdp_cost(accelerator: Any, model: Any) -> SaveCost:
+    weights = list(model.parameters())
+    state_bytes = max(fsdp_state_bytes(accelerator, model))
+    piece_bytes = max(map(whole_bytes, weights), default=0) * _shards_of_each_weight(accelerator)
     on_host = all(each.device.type == "cpu" for each in weights)
-    piece_bytes = shards * max(map(whole_bytes, weights), default=0)
-    if "FULL" not in str(plugin.state_dict_type):
+    if "FULL" not in str(accelerator.state.fsdp_plugin.state_dict_type):
         shard_bytes = piece_bytes if on_host else state_bytes // accelerator.num_processes
         return SaveCost(shard_bytes, shard_bytes)
-    plain_bytes = state_bytes if accelerator.is_main_process else piece_bytes
-    return SaveCost(plain_bytes, piece_bytes if is_fsdp2 else plain_bytes)
+    light_bytes = piece_bytes * (accelerator.is_main_process or on_host)
+    return SaveCost(state_bytes if accelerator.is_main_process else light_bytes, light_bytes)
 
 
 def _prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:

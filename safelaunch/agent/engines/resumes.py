@@ -4,6 +4,7 @@ A tensor that still pointed into a file would be a SIGBUS once the file was writ
 """
 
 import gc
+import mmap
 import os
 import zipfile
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 from safelaunch.agent.engines import heap
 from safelaunch.agent.hooks import all_or_none, stepping_aside, wrap, wrapped_for_now
 from safelaunch.agent.link import link
+from safelaunch.agent.loading.contents import size_bytes_of
 from safelaunch.protocol.engines import AboutToRead, HowToRead
 
 _FEATURE = "light resumes"
@@ -40,6 +42,9 @@ class _Reading:
             return False
         if (size_bytes := os.path.getsize(file)) < _SMALLEST_BYTES or not zipfile.is_zipfile(file):
             return False
+        return self.is_light(size_bytes)
+
+    def is_light(self, size_bytes: int) -> bool:
         link.claim_rank()
         answer = link.ask(AboutToRead(size_bytes), HowToRead)
         self.has_read |= answer is not None
@@ -100,6 +105,37 @@ def _reading(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+def _untouched_zeros(original: Callable[..., Any], like: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Pages that are only read take no memory. The optimizer asks for its own with arguments."""
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    if args or kwargs or not isinstance(like, DTensor):
+        return original(like, *args, **kwargs)
+    shard = like.to_local()
+    if not (shard.is_cpu and shard.numel() and shard.is_contiguous()):
+        return original(like)
+    pages = mmap.mmap(-1, size_bytes_of(shard), flags=mmap.MAP_PRIVATE)
+    zeros = torch.frombuffer(pages, dtype=shard.dtype).view(shard.shape)
+    return DTensor.from_local(
+        zeros, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+    )
+
+
+def _make_optimizer_state(original: Callable[[Any], None], optimizer: Any) -> None:
+    """To load FSDP2's optimizer, torch first steps it with gradients that are all zero."""
+    import torch
+
+    with ExitStack() as stack:
+        with stepping_aside(_FEATURE):
+            weights = (each for group in optimizer.param_groups for each in group["params"])
+            shards = (each.to_local() for each in weights if hasattr(each, "to_local"))
+            size_bytes = sum(size_bytes_of(each) for each in shards if each.is_cpu)
+            if size_bytes and _under_way and _under_way[-1].is_light(size_bytes):
+                stack.enter_context(wrapped_for_now(torch, "zeros_like", _untouched_zeros))
+        original(optimizer)
+
+
 def _load_state(
     original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -115,6 +151,11 @@ def hook_accelerator(module: Any) -> None:
 def hook_fsdp(fsdp_utils: Any) -> None:
     wrap(fsdp_utils, "load_fsdp_model", _reading)
     wrap(fsdp_utils, "load_fsdp_optimizer", _reading)
+
+
+def hook_state_dict(state_dict_module: Any) -> None:
+    if hasattr(state_dict_module, "_init_optim_state"):
+        wrap(state_dict_module, "_init_optim_state", _make_optimizer_state)
 
 
 def hook_deepspeed(engine_module: Any) -> None:

@@ -12,19 +12,27 @@ _FEATURE = "an early zero.Init"
 _configs: list[Any] = []  # transformers holds the one in force only weakly
 
 
-def _from_pretrained(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from transformers.integrations import deepspeed as integration
+def _early_config(device_map: Any) -> dict[str, Any] | None:
+    from transformers.integrations.deepspeed import deepspeed_config
 
     # With a config in force, the order of calls is right. And zero.Init excludes a device map.
-    is_open = integration.deepspeed_config() is None and not kwargs.get("device_map")
-    if is_open and not link.is_off(_FEATURE):
-        link.claim_rank()
-        engine = link.ask(WhichEngine(), Zero3ToCome)
-        if engine and link.ask(LoadsWhole(), ShardAtLoad):
-            with all_or_none(_FEATURE):
-                _configs.append(integration.HfDeepSpeedConfig(engine.init_config))
-                return original(*args, **kwargs)
-    return original(*args, **kwargs)
+    if deepspeed_config() is not None or device_map or link.is_off(_FEATURE):
+        return None
+    engine = link.ask(WhichEngine(), Zero3ToCome)
+    return engine.init_config if engine and link.ask(LoadsWhole(), ShardAtLoad) else None
+
+
+def _from_pretrained(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    config = None
+    with stepping_aside(_FEATURE):
+        config = _early_config(kwargs.get("device_map"))
+    if config is None:
+        return original(*args, **kwargs)
+    with all_or_none(_FEATURE):
+        from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+        _configs.append(HfDeepSpeedConfig(config))
+        return original(*args, **kwargs)
 
 
 def _set_up(original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,12 +17,17 @@ _SECTION = "zero_optimization"
 def _changes(config: dict[str, Any]) -> dict[str, Any]:
     """No stepping aside here: ranks with different settings would hang, or save unlike shards."""
     from deepspeed.accelerator import get_accelerator
+    from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
 
     if not isinstance(config.get(_SECTION), dict):
         return {}
     link.claim_rank()
     section = json.loads(json.dumps(config[_SECTION], default=str, skipkeys=True))
-    request = ReadsZeroSettings(section, trains_on_host=get_accelerator().device_name() == "cpu")
+    request = ReadsZeroSettings(
+        section,
+        trains_on_host=get_accelerator().device_name() == "cpu",
+        pins_by_default=DeepSpeedZeroOffloadOptimizerConfig().pin_memory,
+    )
     answer = link.ask(request, ZeroSettings)
     changed = answer.section if answer else section
     return {key: value for key, value in changed.items() if value != section.get(key)}

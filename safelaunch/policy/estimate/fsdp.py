@@ -63,8 +63,9 @@ def phases(amounts: Amounts) -> Phases:
             [Term("the checkpoint's weights", PROBABLY * trainable * readers)],
             [Term("the checkpoint's optimizer state", PROBABLY * optimizer)],
         )
-        if amounts.is_light and engine.fsdp_version == 2:
+        if amounts.is_light:
             gathered = saving = [weights.piece_being_saved(amounts)]
+        if amounts.is_light and engine.fsdp_version == 2:
             reading = [*stepped[len(shards) :], *gathered]
         elif amounts.is_light:  # the files are mapped, but FSDP1 scatters copies of the optimizer's
             reading = [Term("the checkpoint's optimizer state", PROBABLY * optimizer)]
