@@ -82,9 +82,11 @@ class Cgroup:
             return int(self.read("memory.swap.current") or 0)
         return read_counters(self.path / "memory.stat").get("total_swap", 0)
 
-    def major_faults(self) -> int:
+    def pages_read_back(self) -> int:
+        """From swap. Older kernels count only major faults, which include those of files."""
         stat = read_counters(self.path / "memory.stat")
-        return stat.get("pgmajfault" if self.version == 2 else "total_pgmajfault", 0)
+        prefix = "total_" if self.version == 1 else ""
+        return stat.get(f"{prefix}workingset_refault_anon", stat.get(f"{prefix}pgmajfault", 0))
 
     def kills_as_a_group(self) -> bool:
         """Whether running out of memory here kills every process beneath, and not just one."""

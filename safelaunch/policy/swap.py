@@ -20,7 +20,7 @@ _GRAIN_BYTES = 64 * MIB
 _MOST_PINNED_SHARE = 0.9
 NEARLY_ALL = 0.9  # of a size that has slack in it; a header and other processes take a little
 PAGING_WINDOW_S = 20
-_PAGING_FAULTS_PER_S = 100  # a hard disk manages little more
+_PAGING_PAGES_PER_S = 100  # a hard disk that seeks for each manages little more
 _PAGING_SHARE_OF_SAMPLES = 0.8
 _LEAST_SWAPPED_BYTES = 16 * MIB
 
@@ -66,7 +66,7 @@ class Spike:
 class PagingSample:
     time_s: float
     swapped_bytes: int
-    major_faults: int
+    pages_read_back: int
 
 
 def swap_for(excess_bytes: float) -> int:
@@ -106,8 +106,8 @@ def lives_in_swap(samples: Sequence[PagingSample]) -> bool:
         return False
     paging = [
         now.swapped_bytes >= _LEAST_SWAPPED_BYTES
-        and now.major_faults - then.major_faults
-        >= _PAGING_FAULTS_PER_S * (now.time_s - then.time_s)
+        and now.pages_read_back - then.pages_read_back
+        >= _PAGING_PAGES_PER_S * (now.time_s - then.time_s)
         for then, now in pairwise(samples)
     ]
     return sum(paging) >= len(paging) * _PAGING_SHARE_OF_SAMPLES

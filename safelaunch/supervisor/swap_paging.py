@@ -22,7 +22,7 @@ class PagingWatch:
         if self._has_said or not (swapped_bytes := group.swapped_bytes()):
             samples.clear()
             return
-        samples.append(PagingSample(time.monotonic(), swapped_bytes, group.major_faults()))
+        samples.append(PagingSample(time.monotonic(), swapped_bytes, group.pages_read_back()))
         while len(samples) > 1 and samples[-1].time_s - samples[1].time_s >= PAGING_WINDOW_S:
             samples.popleft()
         if lives_in_swap(samples):

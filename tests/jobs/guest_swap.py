@@ -6,10 +6,19 @@ from guest_support import CGROUPS, KERNEL_KILLS, MIB, USER, Launch, cgroup, job,
 
 from safelaunch.errors import UsageError
 from safelaunch.host.swap_file import check_place
+from safelaunch.sizes import format_size
 
 CAPPED = ["--memory-limit", "64M"]
 SPIKE = job("spike", 100)
 OWN_FILE = Path("/scratch/my swap.own")
+LOOKS_LARGE = """
+import os
+group = open("/proc/self/cgroup").read().strip().removeprefix("0::")
+print(open(f"/sys/fs/cgroup{group}/memory.swap.max").read(), flush=True)
+os._exit(0)
+model = AutoModel.from_pretrained(name).cuda()
+Trainer(model, arguments).train()
+"""
 
 
 def swap_areas():
@@ -39,6 +48,16 @@ def swap_that_is_off_stays_off():
     run = Launch([*CAPPED, "--swap", "off", *SPIKE], env=KERNEL_KILLS).finish(status=137)
     assert run.kills == 1
     assert "allow it with --swap" in run.said
+
+
+def a_foreseen_spike_has_its_swap_from_the_first_attempt():
+    script = Path("/tmp/large.py")
+    script.write_text(LOOKS_LARGE)
+    flags = ["--params", "7B", "--assume-memory", "100G", "--memory-limit", "10G"]
+    args = [*flags, "--launcher", "none", "python", script]
+    run = Launch(args, env={"CUDA_VISIBLE_DEVICES": "0"}).finish()
+    assert int(run.printed) > 1024 * MIB
+    assert f"about {format_size(int(run.printed))} of swap would carry the job" in run.said
 
 
 def training_that_lives_in_swap_is_named():
@@ -93,6 +112,7 @@ run_all(
     a_spike_is_killed_without_swap_and_the_printed_commands_mend_that,
     under_a_cap_swap_is_a_remedy,
     swap_that_is_off_stays_off,
+    a_foreseen_spike_has_its_swap_from_the_first_attempt,
     training_that_lives_in_swap_is_named,
     a_swap_file_grows_until_it_carries_the_spike,
     a_swap_file_is_removed_after_a_crash,

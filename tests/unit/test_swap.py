@@ -124,7 +124,7 @@ def test_the_remedy_doubles_up_to_what_there_is(
 
 
 @pytest.mark.parametrize(
-    "swapped_mib, faults_by_second, is_living_there",
+    "swapped_mib, pages_by_second, is_living_there",
     [
         (500, [5000] * 22, True),
         (500, [5000] * 10, False),  # too brief to tell
@@ -133,7 +133,7 @@ def test_the_remedy_doubles_up_to_what_there_is(
         (1, [5000] * 22, False),  # reading a mapped data set
     ],
 )
-def test_only_steady_paging_counts(swapped_mib, faults_by_second, is_living_there):
-    totals = enumerate(accumulate(faults_by_second))
+def test_only_steady_paging_counts(swapped_mib, pages_by_second, is_living_there):
+    totals = enumerate(accumulate(pages_by_second))
     samples = [PagingSample(second, swapped_mib * MIB, total) for second, total in totals]
     assert lives_in_swap(samples) == is_living_there
