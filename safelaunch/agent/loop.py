@@ -5,7 +5,8 @@ import os
 import re
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from safelaunch.agent import boundary, shield, trainer
@@ -41,20 +42,27 @@ class _Loop:
     def __init__(self) -> None:
         self._accelerator: Callable[[], Any] = lambda: None
         self._first_optimizer: Callable[[], Any] = lambda: None
-        self._began = False
+        self._began = self._is_moving_state = False
         self._step = 0
         self._loaded: str | None = None
         self._saves_by_path: Counter[str] = Counter()
         self._unsealed: list[str] = []
 
-    @staticmethod
-    def _is_followed() -> bool:
+    def _is_followed(self) -> bool:
         import torch
 
         is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
-        # FSDP takes a step of its own to make the optimizer's state, when it loads or saves it.
-        is_outside = trainer.is_running() or link.phase in (Phase.RESUME, Phase.SAVE)
-        return link.active and not is_compiling() and not is_outside
+        return link.active and not (is_compiling() or trainer.is_running() or self._is_moving_state)
+
+    @contextmanager
+    def _moving_state(self, phase: str) -> Iterator[None]:
+        """FSDP takes a step of its own to make the optimizer's state, when it loads or saves it."""
+        self._is_moving_state = True
+        try:
+            with link.during(phase):
+                yield
+        finally:
+            self._is_moving_state = False
 
     def before_step(self, *_: Any) -> None:
         """The last moment at which the latest save still holds the whole state."""
@@ -112,7 +120,7 @@ class _Loop:
         path = absolute(folder)
         self._saves_by_path[path] += 1
         key = f"{path}#{self._saves_by_path[path]}"
-        with link.during(Phase.SAVE):
+        with self._moving_state(Phase.SAVE):
             link.ask(SaveBegins(key, path, self._step), Proceed)
             result = original(*args, **kwargs)
             link.ask(SaveEnded(key), Proceed)
@@ -130,7 +138,7 @@ class _Loop:
         if answer:
             folder = folder or answer.path
             self._loaded, self._step = answer.path, answer.step
-        with link.during(Phase.RESUME):
+        with self._moving_state(Phase.RESUME):
             result = original(accelerator, folder, *args[1:], **kwargs)
         # accelerate numbers its saves from 0 again, and then refuses the folder that exists.
         project = accelerator.project_configuration

@@ -22,11 +22,20 @@ _get_handler = signal.getsignal
 _wanted: dict[int, Any] = {}  # the program's own handlers, behind the gate
 
 
+def _is_launchers(handler: Any) -> bool:
+    source = getattr(getattr(handler, "__code__", None), "co_filename", "")
+    return "/torch/distributed/" in source or "/deepspeed/launcher/" in source
+
+
+def _is_own(handler: Any) -> bool:
+    return callable(handler) and not _is_launchers(handler)
+
+
 def _gate(number: int, frame: Any) -> None:
     handler, slot = _wanted.get(number), link.slot
-    # A script that handles SIGUSR1 has its own meaning for it.
-    is_the_scripts = callable(handler) and number != signal.SIGTERM and link.rank_info
-    if slot and slot.is_shielded and not is_the_scripts:
+    # A program that handles a signal has its own meaning for it. Only a rank's exit must wait.
+    must_wait = not _is_own(handler) or (number == signal.SIGTERM and link.rank_info)
+    if slot and slot.is_shielded and must_wait:
         slot.deferred_signal = number
     elif callable(handler):
         handler(number, frame)
@@ -39,7 +48,15 @@ def _put_behind_gate(number: int, handler: Any) -> None:
     _set_handler(number, _gate if handler != signal.SIG_IGN else handler)
     _wanted[number] = handler
     if link.slot:
-        link.slot.own_handlers = sum(1 << each for each in _wanted if callable(_wanted[each]))
+        link.slot.own_handlers = sum(1 << each for each in _wanted if _is_own(_wanted[each]))
+
+
+def _is_handled_in_c(number: int) -> bool:
+    """As by `faulthandler.register`, of which Python's own table knows nothing."""
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        caught = next((line.split()[1] for line in status if line.startswith(b"SigCgt")), b"0")
+        return bool(int(caught, 16) >> (number - 1) & 1)
+    return False
 
 
 def put_up_gate() -> None:
@@ -47,8 +64,9 @@ def put_up_gate() -> None:
     with suppress(ValueError):  # only the main thread may set handlers
         for number in SAVE_SIGNALS:
             handler = _get_handler(number)
-            if handler not in (None, _gate):
-                _put_behind_gate(number, handler)
+            if handler in (None, _gate) or (handler == signal.SIG_DFL and _is_handled_in_c(number)):
+                continue
+            _put_behind_gate(number, handler)
 
 
 def _take_down_gate() -> None:
@@ -66,8 +84,7 @@ def _program_gets_handler(original: Callable[[int], Any], number: int) -> Any:
 
 def _program_sets_handler(original: Callable[..., Any], number: int, handler: Any) -> Any:
     before = signal.getsignal(number)
-    is_torchruns = str(getattr(handler, "__module__", "")).startswith("torch.distributed.")
-    if number == signal.SIGHUP and before == signal.SIG_IGN and is_torchruns:
+    if number == signal.SIGHUP and before == signal.SIG_IGN and _is_launchers(handler):
         return before  # it would undo nohup
     if number not in _wanted or not (callable(handler) or handler in list(signal.Handlers)):
         return original(number, handler)

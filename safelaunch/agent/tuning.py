@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
@@ -16,6 +17,7 @@ _MIB = 1 << 20
 _NCCL_DEFAULT_TIMEOUT = timedelta(minutes=10)
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _DIVISOR_MARK = "_safelaunch_batch_divisor"
+_timeouts: set[timedelta] = set()  # of the process groups
 
 
 def _tuned(feature: str, tune: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
@@ -52,13 +54,22 @@ def _tune_shards(values: dict[str, Any]) -> None:
 
 
 def _tune_timeout(values: dict[str, Any]) -> None:
-    is_nccl = "nccl" in str(values.get("backend")).lower()
+    is_default_group = "init_method" in values
+    backend = values.get("backend")
+    if (
+        not (backend or is_default_group)
+        and (groups := sys.modules["torch.distributed"]).is_initialized()
+    ):
+        backend = groups.get_backend()
+    is_nccl = "nccl" in str(backend).lower()
     timeout = values["timeout"] or (_NCCL_DEFAULT_TIMEOUT if is_nccl else _DEFAULT_TIMEOUT)
     least = timedelta(seconds=link.adjustments.get("collective_timeout", 0))
     if timeout < least:
         values["timeout"] = timeout = least
-    if "init_method" in values:  # the default group
-        link.tell(Uses({"collective_timeout_s": int(timeout.total_seconds())}))
+    if is_default_group:
+        _timeouts.clear()
+    _timeouts.add(timeout)
+    link.tell(Uses({"collective_timeout_s": int(min(_timeouts).total_seconds())}))
 
 
 def _prepare_data(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -17,6 +17,7 @@ from signal import (
 
 from safelaunch.policy import symptoms
 from safelaunch.policy.causes import Cause, Sign
+from safelaunch.protocol.rescue import RESCUE_FEATURE
 from safelaunch.sizes import MIB
 
 __all__ = [
@@ -174,7 +175,10 @@ def _first_signal(evidence: Evidence, blamed: Failure | None) -> int | None:
 
 
 def _diagnose_exception(evidence: Evidence, blamed: Failure) -> Diagnosis:
-    if cause := symptoms.cause_in(blamed.exception):
+    cause = symptoms.cause_in(blamed.exception)
+    if evidence.failed_feature == RESCUE_FEATURE and cause != Cause.OUT_OF_MEMORY:
+        return Diagnosis(Cause.HOOK_FAILED, blamed)  # the job itself would not have saved there
+    if cause:
         return Diagnosis(
             cause, blamed, sign=Sign.ALLOCATOR if cause == Cause.OUT_OF_MEMORY else None
         )

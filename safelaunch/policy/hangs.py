@@ -69,13 +69,12 @@ def _groups(stacks: Mapping[int, Stack]) -> dict[Stack, list[int]]:
 
 
 def odd_ones_out(stacks: Mapping[int, Stack]) -> list[int]:
-    """Those that the others wait for; failing that, a clear minority."""
-    groups = _groups(stacks)
+    """Those outside a majority; failing that, those that are in no collective."""
+    majority = max(_groups(stacks).values(), key=len, default=[])
+    if 2 * len(majority) > len(stacks):
+        return sorted(stacks.keys() - majority)
     absent = [rank for rank, stack in sorted(stacks.items()) if not _is_waiting_for_others(stack)]
-    if 0 < len(absent) < len(stacks):
-        return absent
-    smallest = min(groups.values(), key=len, default=[])
-    return smallest if 2 * len(smallest) < len(stacks) else []
+    return absent if len(absent) < len(stacks) else []
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

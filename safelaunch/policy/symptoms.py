@@ -15,7 +15,7 @@ _PATTERNS = (
     (
         Cause.OUT_OF_MEMORY,
         r"(^|after |Array)MemoryError|DefaultCPUAllocator: (can't|not enough)|std::bad_alloc"
-        r"|Cannot allocate memory",
+        r"|Cannot allocate memory|in pin memory thread.*out of memory",
     ),
     (
         Cause.GPU_OUT_OF_MEMORY,
@@ -32,7 +32,9 @@ _PATTERNS = (
     (Cause.CRASH, r"DataLoader worker .* killed by signal: (Segmentation|Illegal|Floating)"),
 )
 _WORKER_KILLED = r"DataLoader worker .* is killed by signal: Killed"
-_WORKER_GONE = r"DataLoader worker .* exited unexpectedly|abruptly died|BrokenProcessPool"
+_WORKER_GONE = (
+    r"DataLoader worker .* exited unexpectedly(?! with exit code)|abruptly died|BrokenProcessPool"
+)
 _LOST_PEER = (
     r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError"
     r"|gloo/transport.*Broken pipe"

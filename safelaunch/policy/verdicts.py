@@ -130,9 +130,14 @@ def _explain_timeout(outcome: Outcome) -> list[str]:
         "was aborted, probably for waiting too long" if diagnosis.is_guess else "timed out waiting"
     )
     lines = [_sentence(diagnosis.blamed, f"{verb} for the other ranks")]
-    waited = {each.rank for each in evidence.failures if symptoms.cause_in(each.exception)}
+    waited = {
+        each.rank
+        for each in evidence.failures
+        if symptoms.cause_in(each.exception) or symptoms.tells_of_lost_peer(each.exception)
+    }
     if not diagnosis.is_guess and (late := sorted(outcome.step_by_rank.keys() - waited)):
-        lines.append(f"{name_ranks(late)} did not come within {evidence.collective_timeout_s} s")
+        who = f"{'at least one of ' * (len(late) > 1)}{name_ranks(late)}"
+        lines.append(f"{who} did not come within {evidence.collective_timeout_s} s")
     return lines
 
 
@@ -157,7 +162,10 @@ def _explain_failure(outcome: Outcome) -> list[str]:
                 *_space(evidence.shared_memory),
             ]
         case Cause.GPU_OUT_OF_MEMORY:
-            return [_sentence(blamed, "ran out of GPU memory") + error, "host RAM is not the cause"]
+            doubt = ["CUDA says the same when it cannot pin host memory"] * (
+                "OutOfMemoryError" not in error
+            )
+            return [_sentence(blamed, "ran out of GPU memory") + error, *doubt]
         case Cause.DISK_FULL:
             return [_sentence(blamed, "ran out of disk space") + error, *_space(evidence.disk)]
         case Cause.BAD_CHECKPOINT:

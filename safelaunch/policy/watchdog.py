@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from safelaunch.policy.remedy import WORTH_AN_ATTEMPT_BYTES
 from safelaunch.policy.trend import Growth
 from safelaunch.sizes import GIB, MIB
 
@@ -11,7 +12,7 @@ _MOST_MARGIN_SHARE = 0.02
 _REACTION_S = 0.02
 _ASSUMED_RISE_BYTES_PER_S = 4 * GIB  # a few ranks, each faulting pages in as fast as it can
 _MOVING_BYTES_PER_S = 50 * MIB
-SLOWEST_SAMPLE_S = 0.1
+_SLOWEST_SAMPLE_S = 0.25
 _FASTEST_SAMPLE_S = 0.002
 _FASTEST_SAMPLE_AT_REST_S = 0.02
 
@@ -32,6 +33,7 @@ class Outlook:
     ceiling_bytes: int
     low_bytes: int  # headroom at the last step's peak
     rest_bytes: int  # headroom between steps
+    first_rest_bytes: int  # the same when training began, which is what a restart gives back
     growth: Growth
     step_s: float
     steps_left: int | None
@@ -51,7 +53,7 @@ def sample_every_s(headroom_bytes: int, ceiling_bytes: int, rise_bytes_per_s: fl
     safe_s = room_bytes / max(_ASSUMED_RISE_BYTES_PER_S, 4 * rise_bytes_per_s)
     is_moving = rise_bytes_per_s > _MOVING_BYTES_PER_S
     fastest_s = _FASTEST_SAMPLE_S if is_moving else _FASTEST_SAMPLE_AT_REST_S
-    return min(SLOWEST_SAMPLE_S, max(fastest_s, safe_s))
+    return min(_SLOWEST_SAMPLE_S, max(fastest_s, safe_s))
 
 
 def guess_save_s(state_bytes: int) -> float:
@@ -60,8 +62,11 @@ def guess_save_s(state_bytes: int) -> float:
 
 def _room_bytes(outlook: Outlook, spike_bytes: int) -> float:
     """How much more may leak before a step, or a spike of this size, meets the limit."""
-    tightest = min(outlook.low_bytes, outlook.rest_bytes - spike_bytes * _SPIKE_SAFETY)
-    return tightest - outlook.ceiling_bytes * _MOST_MARGIN_SHARE
+    margin = outlook.ceiling_bytes * _MOST_MARGIN_SHARE
+    safety = margin + spike_bytes * (_SPIKE_SAFETY - 1)
+    # A job that never had that much to spare would be restarted over and over.
+    safety = min(safety, max(0, outlook.first_rest_bytes - spike_bytes) / 2)
+    return min(outlook.low_bytes - margin, outlook.rest_bytes - spike_bytes - safety)
 
 
 def _lead_bytes(outlook: Outlook, more_steps: int = 0) -> float:
@@ -76,6 +81,8 @@ def _lead_bytes(outlook: Outlook, more_steps: int = 0) -> float:
 
 def must_save(outlook: Outlook, more_steps: int = 0) -> bool:
     """Whether this is the last safe moment, or will be within `more_steps`."""
+    if outlook.first_rest_bytes - outlook.rest_bytes < WORTH_AN_ATTEMPT_BYTES:
+        return False
     if outlook.steps_left is not None:
         to_come_bytes = outlook.growth.bytes_per_step * outlook.steps_left
         if to_come_bytes < _room_bytes(outlook, outlook.measured_spike_bytes):

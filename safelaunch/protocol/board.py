@@ -54,6 +54,8 @@ class Board:
         self._descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC) * create, 0o600)
         if create:  # writing to a hole on a full disk would be a SIGBUS
             os.posix_fallocate(self._descriptor, 0, _SIZE_BYTES)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)  # some file systems have no locks
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         self.words = memoryview(mmap.mmap(self._descriptor, _SIZE_BYTES)).cast("q")
 
     def slot(self, index: int) -> Slot:

@@ -22,18 +22,27 @@ class Shields:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
         self._shielded: list[Rank] = []  # launchers before their ranks
-        self._exposed: list[Rank] = []  # ranks that have outlived a peer
+        self._exposed: list[Rank] = []  # ranks that are to be shielded no more
         self._failed_s: float | None = None
         self._deferred_s: float | None = None
 
     def ranks(self) -> list[Rank]:
         return [each for each in self._shielded if each.info and each.is_connected]
 
-    def covers(self, pid: int) -> bool:
-        return any(each.pid == pid for each in self._shielded)
+    def covers(self, pid: int, number: int) -> bool:
+        return any(each.pid == pid for each in self._without_handler(number))
+
+    def that_handle(self, number: int) -> list[Rank]:
+        """Scripts and drivers with a handler of their own. A launcher's does not count."""
+        return [
+            each for each in self._shielded if each.slot and each.slot.own_handlers >> number & 1
+        ]
 
     def ranks_that_handle(self, number: int) -> list[Rank]:
-        return [rank for rank in self.ranks() if rank.slot and rank.slot.own_handlers >> number & 1]
+        return [each for each in self.that_handle(number) if each.info]
+
+    def _without_handler(self, number: int) -> list[Rank]:
+        return [each for each in self._shielded if each not in self.that_handle(number)]
 
     def tick(self, now_s: float, *, are_wanted: bool) -> None:
         if self._roster.failures():
@@ -43,7 +52,11 @@ class Shields:
         if not are_wanted:
             return
         for rank in self._roster.ranks():
-            if rank.step is not None and rank.is_connected and rank not in self._shielded:
+            if (
+                rank.step is not None
+                and rank.is_connected
+                and rank not in (*self._shielded, *self._exposed)
+            ):
                 self._raise(rank)
         if self._shielded and not self.ranks():
             self.lower()
@@ -59,8 +72,7 @@ class Shields:
 
     def _after_failure(self, now_s: float) -> None:
         if self._shielded:
-            self._exposed = self.ranks()
-            self.lower(repeat_deferred=True)
+            self.let_through()
         if any(not each.is_connected for each in self._roster.ranks()):
             self._failed_s = self._failed_s or now_s
             if now_s > self._failed_s + _KILL_AFTER_FAILURE_S:
@@ -71,6 +83,11 @@ class Shields:
                 ]
                 self.send(stuck, signal.SIGKILL)
 
+    def let_through(self) -> None:
+        """Including what has been held back so far."""
+        self._exposed = self.ranks()
+        self.lower(repeat_deferred=True)
+
     def deferred_signal(self, now_s: float) -> int:
         """One that was sent to the job, and not to us."""
         slots = [each.slot for each in self._shielded if each.slot]
@@ -78,11 +95,12 @@ class Shields:
             self._deferred_s = None
             return 0
         self._deferred_s = self._deferred_s or now_s
-        if now_s < self._deferred_s + _SETTLING_S:
-            return 0
-        for slot in slots:
-            slot.deferred_signal = 0
-        return number
+        return number if now_s >= self._deferred_s + _SETTLING_S else 0
+
+    def forget_deferred(self) -> None:
+        for each in self._shielded:
+            if each.slot:
+                each.slot.deferred_signal = 0
 
     def lower(self, repeat_deferred: bool = False) -> None:
         for each in self._shielded:
@@ -107,14 +125,14 @@ class Shields:
                 with suppress(OSError):
                     os.kill(rank.pid, number)
 
-    def kill_all(self) -> None:
+    def kill_all(self, number: int) -> None:
         """Launchers first, or they would report their ranks' deaths as failures."""
         workers = []
         for rank in self.ranks():
             with suppress(psutil.Error):
                 workers += psutil.Process(rank.pid).children()
         workers = [each for each in workers if processes.is_fork_of_parent(each.pid)]
-        self.send(self._shielded, signal.SIGKILL)
+        self.send(self._without_handler(number), signal.SIGKILL)
         for worker in workers:
             with suppress(psutil.Error):
                 worker.kill()

@@ -66,13 +66,16 @@ class Stopper:
                 None,
                 False,
             )  # the script, or its debugger, dealt with it
-        for received in self._signals.take():
-            self._take(received)
         self._shields.tick(
             now_s, are_wanted=self._rescue.is_possible() and not self.has_reached_script
         )
+        for received in self._signals.take():
+            self._take(received)
         if number := self._shields.deferred_signal(now_s):
             self._take_from_job(number)
+            self._shields.forget_deferred()
+        if self._run.history.stood_back and self._shields.ranks():
+            self._shields.let_through()
         if self.signal in (None, signal.SIGINT):
             return
         if not self.has_reached_script and (self._rescue.has_failed or not self._shields.ranks()):
@@ -100,7 +103,7 @@ class Stopper:
 
     def _take(self, received: Received) -> None:
         number = received.number
-        handling = self._shields.ranks_that_handle(number)
+        handling = self._shields.that_handle(number)
         if number != signal.SIGTERM and number in SAVE_SIGNALS and handling:
             self._shields.send(handling, number)
         elif number in SAVE_SIGNALS and self._shields.ranks():
@@ -114,14 +117,20 @@ class Stopper:
             self._to_launcher(number)
 
     def _take_from_job(self, number: int) -> None:
-        if self.signal or (number != signal.SIGTERM and self._shields.ranks_that_handle(number)):
+        if self.signal or (number != signal.SIGTERM and self._shields.that_handle(number)):
             return
         if number == signal.SIGTERM and self._oom_killer():
             self._rescue.request(
                 Diagnosis(Cause.RESCUED, is_guess=True, sign=Sign.USER_SPACE_KILLER)
             )
+        elif self._is_one_of_several_commands():  # `timeout`, or a sweep ending one trial
+            self._shields.let_through()
         else:
             self._save_and_stop(number)
+
+    def _is_one_of_several_commands(self) -> bool:
+        pids = [rank.pid for rank in self._shields.ranks()]
+        return self._run.settings.launcher == "none" and self._roster.launcher_pid not in pids
 
     def _begin(self, number: int) -> None:
         if self.signal is None:
@@ -137,6 +146,10 @@ class Stopper:
             return
         self._begin(number)
         name, grace_s = signal_name(number), self._run.settings.grace_period
+        if not self._rescue.can_save and (handling := self._shields.ranks_that_handle(number)):
+            self.has_reached_script = True  # we cannot make a loop save, and its handler may
+            self._shields.hand_over(handling, number)
+            return
         steps = self._rescue.steps_to_next_loop_save()
         is_saving = any(rank.phase == Phase.SAVE for rank in self._roster.ranks())
         if steps and not is_saving and steps * (self._pulse.usual_gap_s or 0) > grace_s:
@@ -160,9 +173,9 @@ class Stopper:
             self._shields.hand_over(handling, number)
             self._rescue.release()
             return
-        if not self._shields.covers(self._roster.launcher_pid):  # a shell, which may have a trap
+        if not self._shields.covers(self._roster.launcher_pid, number):  # a shell or a driver
             self._to_launcher(number)
-        self._shields.kill_all()
+        self._shields.kill_all(number)
 
     def _pass_on(self, number: int, launcher_has_it: bool = False) -> None:
         self.lower_shields()

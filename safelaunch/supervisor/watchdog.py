@@ -18,6 +18,7 @@ from safelaunch.supervisor.pulse import Pulse
 from safelaunch.supervisor.server import Rank
 
 _SPIKE_SAMPLE_S = 0.02
+_SAMPLE_OUTSIDE_TRAINING_S = 0.05
 _RISE_REMEMBERED_S = 0.2
 _THRASH_WATCHED_AFTER_S = 1
 
@@ -40,11 +41,13 @@ class Watchdog:
         self._trend = Trend()
         self._now = first
         self._rises: deque[tuple[float, float]] = deque()  # recent ones, with their times
+        self._is_training = False
         self._boundaries = 0
         self._step_began_s = first.time_s
         self._step_s = math.inf
         self._lows = [first.headroom_bytes] * 2  # of the last step, and of this one
         self._rest_bytes = first.headroom_bytes
+        self._best_rest_bytes = 0
         self._spike: tuple[str, float, int] | None = None  # its phase, start, and headroom before
         self._refaulted_before: int | None = None
         self._relieved: tuple[int, int] | None = None  # at which boundary, and with what headroom
@@ -59,6 +62,7 @@ class Watchdog:
         self._follow_spike(
             next((each for each in (Phase.SAVE, Phase.EVALUATE) if each in phases), None), before
         )
+        self._is_training = bool(phases) and phases <= {Phase.TRAIN, Phase.EVALUATE}
         if phases == {Phase.TRAIN} and reading.is_fresh:
             self._follow_steps(max(rank.boundaries for rank in ranks))
 
@@ -89,6 +93,7 @@ class Watchdog:
             self._boundaries, self._step_began_s = boundaries, now.time_s
             self._lows = [self._lows[1], now.headroom_bytes]
             self._rest_bytes = now.headroom_bytes
+            self._best_rest_bytes = max(self._best_rest_bytes, now.headroom_bytes)
 
     @property
     def _rise_bytes_per_s(self) -> float:
@@ -100,6 +105,8 @@ class Watchdog:
             now.headroom_bytes, now.limit.bytes, self._rise_bytes_per_s
         )
         is_brief_spike = self._spike and now.time_s - self._spike[1] < 1
+        if not self._is_training:  # a start or an end should be noticed at once
+            every_s = min(every_s, _SAMPLE_OUTSIDE_TRAINING_S)
         return min(every_s, _SPIKE_SAMPLE_S) if is_brief_spike else every_s
 
     def save_s(self, can_save: CanSave | None) -> float:
@@ -125,6 +132,7 @@ class Watchdog:
             ceiling_bytes=self._now.limit.bytes,
             low_bytes=min(self._lows),
             rest_bytes=self._rest_bytes,
+            first_rest_bytes=self._best_rest_bytes,
             growth=growth,
             step_s=self._step_s,
             steps_left=can_save.last_step - step if can_save else None,

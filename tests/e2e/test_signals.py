@@ -1,5 +1,6 @@
 """SIGTERM, SIGUSR1 and SIGUSR2 mean save, then stop."""
 
+import os
 import signal
 import sys
 
@@ -142,3 +143,43 @@ if __name__ == "__main__":
     worker.join()
 """)
     assert harness.safelaunch([*DIRECT, "job.py"], tmp_path).ok().stdout == "-15\n"
+
+
+LOOP = """
+import argparse, faulthandler, os, signal, sys, time, torch
+argparse.ArgumentParser().add_argument("--resume_from_checkpoint")
+faulthandler.register(signal.SIGUSR1)
+if "own" in sys.argv:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saving by myself")))
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+for step in range(10**6):
+    optimizer.step()
+    time.sleep(0.1)
+    if step == 10:
+        with open("pid", "w") as file:
+            file.write(str(os.getpid()))
+        open("training", "w")
+accelerator.save_state("out")
+"""
+
+
+def looping_job(folder, *command):
+    (folder / "loop.py").write_text(LOOP)
+    job = harness.start_safelaunch(["--launcher", "none", *command], folder)
+    job.wait_for(folder / "training")
+    return job, int((folder / "pid").read_text())
+
+
+def test_a_loops_own_handlers_run_at_once(tmp_path):
+    job, pid = looping_job(tmp_path, "python", "loop.py", "own")
+    os.kill(pid, signal.SIGUSR1)
+    wait_until_said(job, "most recent call first")
+    job.process.terminate()
+    stopped = job.finish()
+    assert (stopped.status, stopped.stdout) == (143, "saving by myself\n")
+
+
+def test_a_signal_to_one_training_of_a_shell_script_ends_only_that(tmp_path):
+    job, pid = looping_job(tmp_path, "sh", "-c", 'python loop.py; echo "went on after $?"')
+    os.kill(pid, signal.SIGTERM)
+    assert job.finish().ok().stdout == "went on after 143\n"

@@ -7,6 +7,7 @@ LOST_PEER = "RuntimeError: Connection closed by peer"
 LOST_WORKER = "RuntimeError: DataLoader worker (pid 5) is killed by signal: Killed."
 FAILED_WRITE = "RuntimeError: [enforce fail] unexpected pos 64 vs 0"
 FULL, ROOMY = Space("/x", 0, 1 << 30), Space("/x", 1 << 29, 1 << 30)
+IN_RESCUE = {"failed_feature": "rescue checkpoints"}
 LONG_SILENCE = {"silence_s": 601, "collective_timeout_s": 600}
 OUR_OOM = {"oom_kills": 1, "last_oom_kill_s": 999.0, "counts_only_this_job": True}
 SOMEONES_OOM = OUR_OOM | {"counts_only_this_job": False}
@@ -45,6 +46,21 @@ def raised(number, text="KeyError: 'x'", time_s=1000.0):
         (1, [raised(0)], {"oom_killer": "earlyoom"}, Cause.SCRIPT_ERROR, 0),
         (1, [raised(0, FAILED_WRITE)], {"disk": FULL}, Cause.DISK_FULL, 0),
         (1, [raised(0, FAILED_WRITE)], {"disk": ROOMY}, Cause.SCRIPT_ERROR, 0),
+        (1, [raised(0, "OSError: Disk quota exceeded")], IN_RESCUE, Cause.HOOK_FAILED, 0),
+        (
+            1,
+            [raised(0, "DataLoader worker 5 exited unexpectedly with exit code 1")],
+            {},
+            Cause.SCRIPT_ERROR,
+            0,
+        ),
+        (
+            1,
+            [raised(0, "in pin memory thread\nCUDA error: out of memory")],
+            {},
+            Cause.OUT_OF_MEMORY,
+            0,
+        ),
         (1, [raised(0)], {"failed_feature": "light saves"}, Cause.HOOK_FAILED, 0),
         (1, [raised(0, "MemoryError: ")], {"failed_feature": "x"}, Cause.OUT_OF_MEMORY, 0),
         (1, [raised(0, "OutOfMemoryError: CUDA out of memory")], {}, Cause.GPU_OUT_OF_MEMORY, 0),

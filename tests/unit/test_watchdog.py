@@ -26,7 +26,18 @@ def step_of_rescue(share_at, steps, spike_share=0.0, last_step=None):
             spike = int(CEILING * spike_share)
             left = last_step and last_step - step
             if watchdog.must_save(
-                Outlook(CEILING, headroom, headroom, growth, 1.0, left, spike, spike, 0.5)
+                Outlook(
+                    CEILING,
+                    headroom,
+                    headroom,
+                    int(CEILING * (1 - share_at(1))),
+                    growth,
+                    1.0,
+                    left,
+                    spike,
+                    spike,
+                    0.5,
+                )
             ):
                 return step
     return None
@@ -57,6 +68,10 @@ def test_a_noisy_plateau_at_95_percent_is_left_alone_though_no_save_would_fit(wa
         return 0.95 - jitter.uniform(0, 0.004) if step > warm_up else 0.6
 
     assert step_of_rescue(share_at, 1500, spike_share=0.2) is None
+
+
+def test_warming_up_is_no_leak_in_a_job_whose_saves_peak_at_95_percent():
+    assert step_of_rescue(lambda step: 0.75 + min(step, 50) / 10_000, 500, spike_share=0.2) is None
 
 
 def test_a_leak_that_training_will_outrun_is_left_alone():
@@ -91,6 +106,7 @@ READING = ("train.py:7 in <module>",)
         ([READING, READING, ("train.py:8 in <module>",)], [2]),
         ([WAITING, (), WAITING], [1]),
         ([WAITING, WAITING], []),
+        ([WAITING, READING, READING], [0]),  # on a GPU, ranks wait wherever they next need a result
     ],
 )
 def test_the_odd_one_out(stacks, odd):

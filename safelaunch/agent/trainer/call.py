@@ -137,6 +137,8 @@ class TrainCall:
         return control
 
     def _after_train_begin(self) -> None:
+        can_rescue = not (self._plan.takes_no_step or link.is_off(RESCUE_FEATURE))
+        rescue_points = RescuePoints(self._trainer, self._save_rescue) if can_rescue else None
         link.enter(Phase.TRAIN, self._trainer.state.global_step)
         with stepping_aside("saving the callbacks' state"):
             self._callbacks = CallbackStates(self._trainer)
@@ -148,8 +150,7 @@ class TrainCall:
             self._saved_step = self._trainer.state.global_step
             self._restore_callbacks()
             self._resume.after_train_begin(self._bound.arguments.get("ignore_keys_for_eval"))
-        if not (self._plan.takes_no_step or link.is_off(RESCUE_FEATURE)):
-            self._rescue_points = RescuePoints(self._trainer, self._save_rescue)
+        self._rescue_points = rescue_points  # not during the replay of an epoch's end
 
     def _between_steps(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
