@@ -34,6 +34,7 @@ def _plan(argv: Sequence[str]) -> int:
 
     from safelaunch.cli.plan import show_plan
     from safelaunch.cli.request import read_request
+    from safelaunch.supervisor.swap_hints import swap_hints
 
     request = read_request(argv, switches=["json"])
     settings = request.settings
@@ -46,6 +47,7 @@ def _plan(argv: Sequence[str]) -> int:
         share_weights=settings.share_weights,
         as_json="json" in request.switches,
         disabled=settings.disable_remedies,
+        swap_hints=lambda spike: swap_hints(spike, settings),
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from safelaunch.cli.plan_text import plan_lines
 from safelaunch.errors import EXIT_REFUSED
@@ -14,6 +14,8 @@ from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Measured, Plan, make_plan, ways_out
 from safelaunch.policy.remedies import describe
+from safelaunch.policy.swap import Spike
+from safelaunch.policy.swap_forecast import foreseen_spike
 from safelaunch.sizes import GIB
 
 
@@ -85,12 +87,17 @@ def show_plan(
     share_weights: str,
     as_json: bool,
     disabled: Collection[str] = (),
+    swap_hints: Callable[[Spike | None], list[str]] = lambda _: [],
 ) -> int:
     plan = make_plan(job, budget, measured, share_weights=share_weights, disabled=disabled)
+    spike = foreseen_spike(plan)
+    hints = swap_hints(spike)
     if as_json:
-        print(json.dumps(plan_document(plan), indent=2))
+        swap = spike and {"bytes": spike.swap_bytes, "phase": spike.phase, "hints": hints}
+        print(json.dumps(plan_document(plan) | {"swap": swap}, indent=2))
     else:
         encoding = sys.stdout.encoding or "ascii"
         text = "\n".join(plan_lines(plan, unicode=encoding.lower().startswith("utf")))
+        text += "".join(f"\n{'  ' if n else 'Swap: '}{hint}" for n, hint in enumerate(hints))
         print(text.encode(encoding, "backslashreplace").decode(encoding))
     return EXIT_REFUSED if plan.refuses else 0

@@ -89,6 +89,7 @@ class Evidence:
     oom_kills: int = 0
     last_oom_kill_s: float | None = None
     counts_only_this_job: bool = False
+    largest_rank: Failure | None = None  # only where an OOM kill takes every rank at once
     host_is_the_limit: bool = False
     oom_killer: str | None = None  # one that runs in user space, while the host was short of RAM
     intervention: Diagnosis | None = None  # why we ended the attempt ourselves
@@ -153,7 +154,8 @@ def _diagnose_kill(evidence: Evidence, first: list[Failure]) -> Diagnosis | None
     if is_oom_recent and (evidence.counts_only_this_job or suspect or lost_launcher):
         sign = Sign.HOST_KILL if evidence.host_is_the_limit else Sign.CGROUP_KILL
         is_guess = not evidence.counts_only_this_job
-        return Diagnosis(Cause.OUT_OF_MEMORY, suspect or blamed, is_guess, sign=sign)
+        victim = evidence.largest_rank or suspect or blamed
+        return Diagnosis(Cause.OUT_OF_MEMORY, victim, is_guess, sign=sign)
     is_terminated = _first_signal(evidence, blamed) == SIGTERM
     if evidence.oom_killer and (suspect or lost_launcher or is_terminated):
         return Diagnosis(Cause.OUT_OF_MEMORY, suspect or blamed, True, sign=Sign.USER_SPACE_KILLER)

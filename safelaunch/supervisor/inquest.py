@@ -47,6 +47,9 @@ class Inquest:
             oom_kills=witness.oom_kills,
             last_oom_kill_s=witness.last_oom_kill_s,
             counts_only_this_job=self.machinery.containment.oom_counter().counts_only_this_job,
+            largest_rank=self.roster.as_failure(witness.largest_rank)
+            if witness.largest_rank
+            else None,
             host_is_the_limit=witness.tightest.limit.source.startswith("the host"),
             oom_killer=witness.oom_killer() if has_failed else None,
             intervention=intervention,

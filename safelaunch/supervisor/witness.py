@@ -24,6 +24,8 @@ class Witness:
         self.oom_kills = 0
         self.last_oom_kill_s: float | None = None
         self.untouched_bytes = self.worker_bytes = 0
+        self.largest_rank: Rank | None = None  # lately, where a kill takes all of them at once
+        self._kills_whole_job = containment.kills_whole_job
         self._containment = containment
         self._tree = tree
         self._oom_kills_before = containment.oom_counter().kills
@@ -49,6 +51,10 @@ class Witness:
         is_low = reading.kernel_headroom_bytes < reading.used_bytes * _LOW_HEADROOM_SHARE
         if (is_due or is_low) and strain.is_host_short_of_ram():
             self._host_was_short_s = now_s
+        if (is_due or is_low) and self._kills_whole_job:
+            sizes = {rank: processes.footprint_of(rank.pid).anonymous_bytes for rank in ranks}
+            if sizes and all(sizes.values()):
+                self.largest_rank = max(sizes, key=sizes.__getitem__)
         if is_due:
             self._look_at_s = now_s + _SLOW_LOOK_EVERY_S
             self.look_again()

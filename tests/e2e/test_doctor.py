@@ -42,3 +42,15 @@ def test_a_file_of_the_users_is_never_made_into_swap(tmp_path, flags):
     assert (run.status, run.stdout) == (2, "")
     assert "cannot make the swap file data: " in run.said
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_the_plan_says_how_much_swap_a_spike_needs(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "model = AutoModel.from_pretrained(name).cuda()\nTrainer(model, arguments).train()"
+    )
+    flags = ["--json", "--params", "7B", "--assume-memory", "10G", *DIRECT, "train.py"]
+    run = harness.safelaunch(["plan", *flags], tmp_path, env={"CUDA_VISIBLE_DEVICES": 0})
+    plan = json.loads(run.stdout)
+    excess_bytes = plan["adjusted"]["peak_bytes"] - 10 * GIB
+    assert 0 < excess_bytes < plan["swap"]["bytes"] < 1.25 * excess_bytes + GIB
+    assert "of swap would carry the job over its" in plan["swap"]["hints"][0]

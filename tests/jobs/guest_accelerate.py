@@ -13,7 +13,7 @@ def the_job_dies_as_a_group_and_the_supervisor_does_not():
         run = Launch(args, group=group, env=KERNEL_KILLS).finish()
     assert "group kill 1" in run.printed
     assert run.kills >= 3
-    assert "ran out of host RAM" in run.said
+    assert "rank 1 ran out of host RAM while training" in run.said
     assert "the kernel counted 1 OOM kill" in run.said
     assert "finished in attempt 2" in run.said
 
