@@ -6,7 +6,7 @@ OLD_STACK := accelerate==0.27.2 transformers==4.40.2 peft==0.10.0
 
 export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
 
-.PHONY: demo test test-fast lint bench
+.PHONY: demo test test-fast soak lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python demo/story.py
@@ -16,6 +16,9 @@ test: .venv/has-test .venv-old/has-old-stack
 
 test-fast: .venv/has-test
 	$(BIN)/pytest --quiet tests/unit tests/e2e/test_endings.py
+
+soak: .venv/has-test
+	$(BIN)/python -m tests.soak
 
 lint: .venv/has-lint
 	$(BIN)/ruff check
