@@ -28,7 +28,7 @@ from safelaunch.supervisor.nodes import Ending, LaunchOverError
 from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.run import Supervisor
-from safelaunch.supervisor.runs import open_run
+from safelaunch.supervisor.runs import is_live_on_several_nodes, key_of, open_run
 from safelaunch.supervisor.signals import Signals
 from safelaunch.supervisor.state_folder import writable_state_folder
 from safelaunch.supervisor.swap_hints import swap_hints
@@ -40,6 +40,9 @@ def launch(request: Request) -> int:
     console = Console()
     # A missing launcher fails before anything is made.
     launcher_argv(request.command, restarts_are_ours=True)
+    max_restarts = str(request.command.options.get("max_restarts"))
+    if request.settings.retries is None and max_restarts.isdecimal():
+        request = replace(request, settings=replace(request.settings, retries=int(max_restarts)))
     cluster = Cluster(request, console.say)
     job, hints = cluster.request.read()
     company = cluster.find_company(job)
@@ -53,7 +56,7 @@ def launch(request: Request) -> int:
             ending = error.ending if isinstance(error, LaunchOverError) else ending
             if ending.is_ours:
                 nodes.leave(ending)
-            if nodes.speaks:
+            if nodes.speaks or ending.cause == Cause.NODE_LOST:
                 write(str(error))
         nodes.part(lambda: cluster.requeue(ending, company))
     return ending.exit_status
@@ -77,13 +80,17 @@ def _check(
     return planned
 
 
+def _not_launching(why: str) -> LaunchOverError:
+    advice = "the same command on every node continues the run, and --fresh starts anew"
+    lines = (*f"not launching: {why}".splitlines(), advice)
+    return LaunchOverError(Ending(Cause.NODE_LOST, EXIT_UNFINISHED, lines))
+
+
 def _stand_back(run: RunContext, obstacle: str) -> None:
     """For a job whose nodes have not met. Its launcher would start over, on top of its saves."""
     if any(save.mark and not save.problem for save in run.history.saves.values()):
         run.journal.append(LaunchEnded(Cause.NODE_LOST))
-        advice = "the same command on every node continues the run, and --fresh starts anew"
-        lines = (*f"not launching: {obstacle}".splitlines(), advice)
-        raise LaunchOverError(Ending(Cause.NODE_LOST, EXIT_UNFINISHED, lines))
+        raise _not_launching(obstacle)
     run.stand_back(obstacle)
 
 
@@ -95,7 +102,7 @@ def _check_and_supervise(
     prefix = "" if nodes.speaks else f"node {nodes.number}: "
 
     def say(text: str) -> None:
-        console.say(prefix + text)
+        nodes.say(text, lambda: console.say(prefix + text))
 
     def report(text: str) -> None:
         console.report(prefix + text)
@@ -117,6 +124,12 @@ def _check_and_supervise(
     )
     planned = _check(planner, budget, settings, say)
 
+    if company.obstacle and is_live_on_several_nodes(
+        state_folder, key_of(command, settings, environ)
+    ):
+        # A new run beside it would hide it from every later launch.
+        raise _not_launching(f"{company.obstacle}\nthe last launch of this command has yet to end")
+
     signals = Signals()
     with ExitStack() as stack:
         try:
@@ -134,7 +147,7 @@ def _check_and_supervise(
         containment = stack.enter_context(
             closing(Containment(runtime.name, budget, cap, settings, environ, say, planner.spike))
         )
-        if time_limit := cluster.time_limit() if nodes.number == 0 else None:
+        if time_limit := cluster.time_limit() if company.node == 0 else None:
             stack.enter_context(closing(time_limit))
         tree = ProcessTree()
         if nodes.speaks:

@@ -85,7 +85,7 @@ def parse_job(line: str) -> SlurmJob:
             allows_requeue=requeue == "1",
             is_batch=batch != "0",
             restarts=int(restarts),
-            is_preempted=time_s(preempted) is not None,
+            is_preempted=(time_s(preempted) or -1) >= (time_s(start) or 0),  # in this life
             partition=partition,
             nodes=int(nodes),
             node_bytes=parse_size(memory[1]) // int(nodes) if memory else None,

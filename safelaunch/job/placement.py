@@ -8,7 +8,7 @@ from pathlib import Path
 from safelaunch.errors import UsageError
 from safelaunch.job.command import Command
 from safelaunch.job.launchers import Launch, read_launch
-from safelaunch.policy.placement import PROTECTED_FORM, Placement, Step, port_of_step
+from safelaunch.policy.placement import PROTECTED_FORM, UNWATCHED, Placement, Step, port_of_step
 
 _DEFAULT_PORT = 29500
 _DEFAULT_RENDEZVOUS_PORT = 29400
@@ -20,7 +20,6 @@ _NAMES = {
     "none": ("NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"),
 }
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "mpiexec.hydra")
-_UNWATCHED = "so the other nodes have no memory limit, watchdog or save on a signal either"
 
 
 class NoPlacementError(Exception):
@@ -72,10 +71,13 @@ def read_placement(command: Command, environ: Mapping[str, str], cwd: Path) -> P
     """For a job on several nodes."""
     launch = read_launch(command, environ, cwd, [])
     if runner := _starts_other_nodes(command, launch):
-        flag = {"deepspeed": "--no_ssh", "accelerate": "--deepspeed_multinode_launcher standard"}
-        how = f", with {flag[command.launcher]}" if runner != "mpirun" else ""
+        how = ""
+        if command.launcher == "deepspeed":
+            how = " (here --node_rank), with --no_ssh"
+        elif runner != "mpirun":
+            how = ", with --deepspeed_multinode_launcher standard"
         raise NoPlacementError(
-            f"{runner} starts the job's other nodes, {_UNWATCHED}\n{PROTECTED_FORM}{how}"
+            f"{runner} starts the job's nodes, so {UNWATCHED}\n{PROTECTED_FORM}{how}"
         )
     nodes, node, host, port = _given(command, launch, environ)
     least, _, most = (nodes or "").partition(":")

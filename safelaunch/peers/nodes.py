@@ -99,7 +99,7 @@ class ManyNodes(Team):
         self, attempt: int, adjustments: dict[str, int]
     ) -> tuple[int, dict[str, int]]:
         start = self._agree(Start(attempt, adjustments))
-        self._begin_attempt(start.attempt)
+        self.begin_attempt(start.attempt)
         return start.attempt, start.adjustments
 
     def _while_others_run(self) -> None:
@@ -131,18 +131,20 @@ class ManyNodes(Team):
             phase=blamed.phase if blamed else None,
             step=blamed.step if blamed else None,
             text=as_text(*own.lines),
+            is_clean=own.is_clean,
         )
 
     def agree_on_end(self, outcome: Outcome, own: Ending) -> tuple[Outcome, Ending]:
         self._of_ranks.clear()
         ended = self._agree(self._offer_of(outcome, own), self._while_others_run)
         self.tick()  # a save that all had finished still counts
-        self._of_saves.clear()
+        self._of_node.clear()
+        self._is_running = False
         if ended.cause is None:
             raise LaunchOverError(
                 Ending(Cause.NODE_LOST, own.exit_status, ("no node has a cause",))
             )
-        if ended.node == self.number or ended.cause == Cause.SUCCESS:
+        if ended.node == self.number or ended.is_clean:
             return outcome, own
         blamed = Failure(0, ended.rank, ended.phase, ended.step) if ended.phase else None
         lines = self._told_by(ended.node, ended.text)

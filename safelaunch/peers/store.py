@@ -46,7 +46,7 @@ class Endpoint:
         self._meeting = meeting
         self._emit = emit
         self._channels: dict[int, Channel] = {}
-        self._heard_s: dict[int, float] = {}
+        self._silence_s: dict[int, float] = {}
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._has_said_goodbye = threading.Event()
         self._server: Any = None
@@ -56,11 +56,13 @@ class Endpoint:
     def send(self, message: bytes) -> None:
         self._outbox.put(message)
 
-    def beat(self) -> None:
+    def beat(self, every_s: float) -> None:
+        """Silence is counted in beats, since time passes while a whole job is suspended."""
         self.send(_HEARTBEAT)
         timeout_s = self._meeting.timeout_s
-        for node, heard_s in list(self._heard_s.items()):
-            if time.monotonic() - heard_s > timeout_s:
+        for node in list(self._channels):
+            self._silence_s[node] = self._silence_s.get(node, 0) + every_s
+            if self._silence_s[node] > timeout_s:
                 self._lose(node, f"nothing has been heard from it for {timeout_s:g} s")
 
     def close(self) -> None:
@@ -75,7 +77,6 @@ class Endpoint:
         self._emit(Event(kind, node, text, time.monotonic()))
 
     def _lose(self, node: int, why: str) -> None:
-        self._heard_s.pop(node, None)
         if self._channels.pop(node, None):
             self._report("lost", node, why)
 
@@ -136,11 +137,10 @@ class Endpoint:
         self._listen(store, 0, found)
 
     def _listen(self, store: Any, node: int, source: Channel) -> None:
-        self._heard_s[node] = time.monotonic()
         self._report("joined", node)
         try:
             while (message := source.receive(store)) != _GOODBYE and node in self._channels:
-                self._heard_s[node] = time.monotonic()
+                self._silence_s[node] = 0
                 if message != _HEARTBEAT:
                     self._report("message", node, message.decode())
             self._lose(node, "its supervisor has gone")
@@ -164,7 +164,7 @@ def _beat_while_responsive(endpoint: Endpoint, supervisor: psutil.Process, every
         while True:
             time.sleep(every_s)
             if supervisor.status() in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING):
-                endpoint.beat()
+                endpoint.beat(every_s)
 
 
 def _write_events(events: "queue.SimpleQueue[Event]") -> None:

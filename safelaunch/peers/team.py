@@ -8,7 +8,16 @@ from safelaunch.peers.council import Council
 from safelaunch.peers.saves import SharedSaveDesk
 from safelaunch.peers.waits import Waits
 from safelaunch.policy import agreement
-from safelaunch.policy.agreement import Boundary, Flag, Ready, Same, StandBack, StopWanted, WillSave
+from safelaunch.policy.agreement import (
+    Boundary,
+    First,
+    Flag,
+    Ready,
+    Same,
+    StandBack,
+    StopWanted,
+    WillSave,
+)
 from safelaunch.policy.diagnose import Diagnosis
 from safelaunch.policy.placement import is_where_expected
 from safelaunch.protocol import Message
@@ -35,16 +44,19 @@ class Team(Nodes):
     def __init__(self, council: Council) -> None:
         self.number, self.count = council.node, council.nodes
         self._council = council
-        self._of_ranks, self._of_saves = Waits(), Waits()
-        self._begin_attempt(0)
+        self._of_ranks = Waits()  # dropped as soon as the ranks are dead
+        self._of_node = Waits()
+        self.begin_attempt(0)
 
-    def _begin_attempt(self, number: int) -> None:
+    def begin_attempt(self, number: int) -> None:
         self._attempt = number
+        self._is_running = number > 0
         self._saves: SharedSaveDesk | None = None
         self._offered: set[tuple[type, agreement.Topic]] = set()
+        self._all_have_ranks = False
         self._holds = 0
         self._may_delay_saves = True
-        self._of_saves.clear()
+        self._of_node.clear()
 
     def _offer_once(self, name: str, offer: agreement.Offer) -> None:
         if (key := (type(offer), (name, self._attempt))) not in self._offered:
@@ -65,15 +77,31 @@ class Team(Nodes):
 
     def tick(self) -> None:
         self._council.poll()
+        self._all_have_ranks |= self._verdict("ranks", Ready) is not None
         if notice := self._council.verdict((), StandBack):
             self._run.stand_back(notice.reason)
         if self._saves:
             self._saves.answer_for_absence()
-        self._of_saves.run_due()
+        self._of_node.run_due()
         self._of_ranks.run_due()
 
+    def say(self, text: str, write: Action) -> None:
+        """Where all nodes write to one file, a line that all have to say appears at most twice."""
+        name = digest_of(text)
+
+        def write_if_first() -> None:
+            if self._verdict(name, First) == First(self.number):
+                write()
+
+        if self._is_running:
+            self._offer_once(name, First(self.number))
+        if self.speaks or not self._is_running:
+            write()
+        else:
+            self._of_node.add(lambda: self._verdict(name, First), write_if_first)
+
     def save_desk(self, run: RunContext, calls: CallDesk) -> SharedSaveDesk:
-        self._saves = SharedSaveDesk(run, calls, self._council, self._of_saves)
+        self._saves = SharedSaveDesk(run, calls, self._council, self._of_node)
         return self._saves
 
     def why_misplaced(self, rank: RankInfo, is_training: bool) -> str | None:
@@ -96,7 +124,7 @@ class Team(Nodes):
     def in_turn(self, rank: Rank, message: Message, handle: Action) -> None:
         saves = self._saves
         # Where a node's ranks are out of our sight, its part of a save would never be reported.
-        if saves is None or not self._verdict("ranks", Ready) or self._run.history.stood_back:
+        if saves is None or not self._all_have_ranks or self._run.history.stood_back:
             handle()
         elif isinstance(message, SaveBegins):
             self._begin_save(saves, saves.mark_of(rank, message), handle)
@@ -130,7 +158,7 @@ class Team(Nodes):
         name = f"call {call}"
         self._offer_once(name, Same(digest_of(start)))
         has_saves = any(save.mark for save in self._run.history.saves.values())
-        if self._attempt == 1 or not (has_saves or self._verdict("ranks", Ready)):
+        if self._attempt == 1 or not (has_saves or self._all_have_ranks):
             proceed()
             return
 

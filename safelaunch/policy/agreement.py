@@ -79,6 +79,11 @@ class Flag(Offer, frozen=True):
     is_notice = True
 
 
+class First(Offer, frozen=True):
+    is_notice = True
+    node: Count
+
+
 class Same(Offer, frozen=True):
     digest: Digest
     odd_node: Count | None = None  # in the verdict: the first that differs from node 0
@@ -207,6 +212,7 @@ class Ended(Offer, frozen=True):
     phase: Name | None = None
     step: Count | None = None
     text: Text = ""
+    is_clean: bool = False
 
     def __post_init__(self) -> None:
         _check_cause(self.cause)
@@ -215,12 +221,12 @@ class Ended(Offer, frozen=True):
     def combine(cls, offers: Sequence["Ended"]) -> "Ended":
         for cause in _OVERRIDING:
             if found := [each for each in offers if each.cause == cause]:
-                return min(found, key=lambda each: each.after_alarm_s)
+                return found[0]
         failed = [each for each in offers if each.cause not in (None, Cause.SUCCESS)]
         failed = [each for each in failed if not each.lost_a_peer] or failed
         failed = [each for each in failed if each.cause != Cause.RESCUED] or failed
         if not failed:
-            return next((each for each in offers if each.cause is None), offers[0])
+            return min(offers, key=lambda each: (each.cause is not None, each.is_clean))
         # A killed rank's peers fail with errors of their own, and may be heard first.
         first_s = min(each.after_alarm_s for each in failed)
         first = [each for each in failed if each.after_alarm_s <= first_s + SAME_FAILURE_S]
@@ -277,6 +283,7 @@ class Post(Struct, frozen=True, array_like=True):
     offer: (
         Boundary
         | Ended
+        | First
         | Flag
         | Left
         | Newest

@@ -164,6 +164,8 @@ def follow(runs: Sequence[PastRun], leader: LeadersRun) -> tuple[PastRun | None,
     """On any node but node 0: this node's part of node 0's run."""
     for run in runs:
         if run.history.joined and run.history.joined.run == leader.name:
+            if reason := run.history.stood_back:  # node 0 was gone before it could hear of that
+                return run, Choice(False, refusal=f"not resuming: {reason}\n--fresh starts anew")
             return run, Choice(True)
     refusal = (
         "not resuming: node 0 has checkpoints of this run, and this node has no journal of it\n"

@@ -176,7 +176,6 @@ class History:
     def progress(self) -> tuple[int, int]:
         """How far the run's own checkpoints reach; it grows only with real progress."""
         saves = (save for save in self.saves.values() if not (save.problem or save.is_adopted))
-        saves = (save for save in saves if not self._is_ruled_out(save))
         return max(((save.call, save.step) for save in saves), default=(LOOP_CALL, -1))
 
 

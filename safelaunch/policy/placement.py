@@ -9,8 +9,9 @@ _PEER_PORT_OFFSET = 613
 _FIRST_PORT, _PORTS = 20_000, 9_000  # below the launchers' 29400 and the kernel's own range
 _LAST_PORT = 65_535
 
+UNWATCHED = "the other nodes have no memory limit, watchdog or save on a signal either"
 PROTECTED_FORM = (
-    "for those, run one safelaunch on each node, as `srun safelaunch` or --machine_rank does"
+    "one safelaunch on each node has all of these: use `srun safelaunch`, or --machine_rank"
 )
 
 

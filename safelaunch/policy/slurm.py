@@ -75,7 +75,7 @@ def why_it_was_stopped(job: SlurmJob, stop_signal: int | None, now_s: float) -> 
 
 def obstacle_to_requeue(job: SlurmJob, max_requeues: int) -> str | None:
     if job.state != "RUNNING" and not job.has_timed_out:
-        return "Slurm is already ending it, as after scancel"
+        return "Slurm is already ending it, or requeuing it by itself"
     if not job.is_batch:
         return "it was not submitted with sbatch"
     if not job.allows_requeue:

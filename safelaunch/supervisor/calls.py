@@ -168,6 +168,8 @@ class CallDesk:
             return
         traits = {*message.traits, *save.traits, *[Trait.PAUSED] * start.was_paused}
         reasons = sameness.why_inexact(traits, self._adjustments(), start.takes_no_step)
+        if save.is_rescue and run.history.script_amends_saves:
+            reasons.append("the rescue checkpoint lacks the files that the script adds to its own")
         action = f"resumes after step {save.step}"
         if start.takes_no_step:
             action = f"had ended at step {save.step} and is restored"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from safelaunch.errors import SafelaunchError
 from safelaunch.policy.diagnose import Diagnosis
 from safelaunch.policy.outcome import Outcome
-from safelaunch.policy.placement import PROTECTED_FORM
+from safelaunch.policy.placement import PROTECTED_FORM, UNWATCHED
 from safelaunch.policy.retry import Decision
 from safelaunch.protocol import Message
 from safelaunch.protocol.process import RankInfo
@@ -37,6 +37,7 @@ class Ending:
     is_ours: bool = True  # it happened on this node
     advice: tuple[str, ...] = ()
     shortfall_bytes: int | None = None  # where more of Slurm's memory would help
+    is_clean: bool = False  # a success in which no rank failed, unlike some of `train.py | tee`
     has_progressed: bool = False  # the launch has left a newer checkpoint
     is_resumable: bool = True
 
@@ -89,6 +90,9 @@ class Nodes:
 
     # During an attempt. These never block: an action runs at once, or from a later `tick`.
 
+    def say(self, text: str, write: Action) -> None:
+        write()
+
     def wake_descriptor(self) -> int | None:
         return None
 
@@ -103,7 +107,7 @@ class Nodes:
     def why_misplaced(self, rank: RankInfo, is_training: bool) -> str | None:
         if rank.world_size <= rank.local_world_size:
             return None
-        return f"the job spans several nodes, whose supervisors have not met\n{PROTECTED_FORM}"
+        return f"the job spans several nodes, and {UNWATCHED}\n{PROTECTED_FORM}"
 
     def in_turn(self, rank: "Rank", message: Message, handle: Action) -> None:
         """Some requests must wait until every node has finished the save before them."""

@@ -62,6 +62,8 @@ class Requeuer:
         advice = f"ask Slurm for {slurm.mem_flag(wanted_bytes)}"
         if (cap_bytes := self._settings.requeue_memory) is None:
             return [f"{advice}; with --requeue-memory SIZE, the job would do so itself"]
+        if "SLURM_MEM_PER_GPU" in self._environ:  # the job keeps it, and srun refuses to have both
+            obstacle = obstacle or "a requeue cannot replace its --mem-per-gpu"
         controller = self._controller
         try:
             job = controller.job()

@@ -126,8 +126,8 @@ class Rescue:
             rank.answer(Proceed())
             return
         self._waiting[rank], self._waiting_since_s = step, time.monotonic()
-        found = self._run.vault.newest_good(call)
-        if found and found[0].sealed and found[0].step == step:
+        newest = self._run.history.candidates(call)[:1]
+        if any(x.sealed and x.step == step and self._run.vault.good_copy(x) for x in newest):
             self.saved_step = step
         elif len(self._waiting) == len(self._roster.ranks()):
             self.has_failed = call != LOOP_CALL  # a loop may save `best` now, and `step_N` later

@@ -4,7 +4,6 @@ import os
 import time
 
 from safelaunch.host.budget import machine_budget
-from safelaunch.job.command import Command
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
@@ -28,14 +27,12 @@ _MEMORY_POLL_S = 0.5
 
 
 class Retrier:
-    def __init__(self, run: RunContext, command: Command, signals: Signals) -> None:
+    def __init__(self, run: RunContext, signals: Signals) -> None:
         self.stop_signal: int | None = None  # one that came while we waited
         self._run = run
         self._signals = signals
         self._without_progress = 0
         self._retries = run.settings.retries
-        if self._retries is None and str(command.options.get("max_restarts")).isdecimal():
-            self._retries = int(command.options["max_restarts"])
 
     def wait(self, seconds: float) -> int | None:
         self.stop_signal = self.stop_signal or self._signals.wait_for_stop(seconds)

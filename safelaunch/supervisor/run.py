@@ -42,8 +42,9 @@ class Supervisor:
         self._command = command
         self._environ = environ
         self._table = run.settings.remedy_table
-        self._retrier = Retrier(run, command, machinery.signals)
+        self._retrier = Retrier(run, machinery.signals)
         self._first_progress = run.history.progress()
+        self._estimated = machinery.planner.estimated_bytes_by_phase
 
     def supervise(self, planned: Adjustments) -> Ending:
         """Run attempts until one ends the launch."""
@@ -66,7 +67,7 @@ class Supervisor:
             changes += self._table.describe(dict(agreed.items() - adjustments.items()))
             outcome = self._attempt(number, agreed, changes)
             outcome, ending = nodes.agree_on_end(outcome, self._ending_of(outcome))
-            self._report(ending.lines, self._settle() if ending.cause != Cause.SUCCESS else [])
+            self._report(ending.lines, self._settle() if not ending.is_clean else [])
             adjustments = remedies.merged(agreed, self._machinery.planner.late_adjustments)
             has_progressed = self._history.progress() > progress_before
             decision = self._retrier.decide(outcome, adjustments, has_progressed, ending.is_ours)
@@ -91,7 +92,9 @@ class Supervisor:
     @staticmethod
     def _ending_of(outcome: Outcome) -> Ending:
         cause, stop_signal = outcome.diagnosis.cause, outcome.diagnosis.signal
-        return Ending(cause, outcome.exit_status, tuple(explain(outcome)), stop_signal)
+        is_clean = cause == Cause.SUCCESS and not outcome.evidence.failures
+        lines = tuple(explain(outcome))
+        return Ending(cause, outcome.exit_status, lines, stop_signal, is_clean=is_clean)
 
     def _prepare_retry(self, cause: str, delay_s: float) -> int | None:
         """Returns a signal that has told us to stop instead."""
@@ -194,6 +197,9 @@ class Supervisor:
             unloadable_save=unloadable.serial if unloadable and decision.retry else None,
         )
         self._run.journal.append(record)
+        if (peaks_bytes := self._machinery.planner.estimated_bytes_by_phase) != self._estimated:
+            self._estimated = peaks_bytes  # the ranks have shown a model that we could not find
+            self._run.journal.append(records.Estimated(peaks_bytes))
         return upcoming
 
     def _with_advice(
@@ -214,7 +220,7 @@ class Supervisor:
         run, cause = self._run, ending.cause
         lines = []
         if cause == Cause.SUCCESS:
-            run.vault.release_all()
+            run.vault.release_all(keep_rescue=not ending.is_clean)
             if self._history.attempts > 1:
                 folder = outcome.model_folder
                 where = f"; the final model is in {shown(folder)}" if folder else ""

@@ -71,6 +71,12 @@ def _past_run(folder: Path) -> PastRun:
     return PastRun(folder.name, serial_of(folder), history, is_live=descriptor is None)
 
 
+def is_live_on_several_nodes(state_folder: Path, key: str) -> bool:
+    with _one_launch_at_a_time(state_folder):
+        runs = map(_past_run, run_folders(state_folder, key))
+        return any(run.is_live and run.history.joined for run in runs)
+
+
 def _has_checkpoint(run: PastRun | None) -> bool:
     saves = run.history.saves.values() if run else ()
     return any(

@@ -2,6 +2,7 @@ import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,9 +11,14 @@ from hypothesis import strategies as st
 from safelaunch.peers import channel
 from safelaunch.peers.council import Council, NodeLeftError
 from safelaunch.peers.secret import job_keys
+from safelaunch.peers.team import Team
 from safelaunch.peers.wire import Event, Meeting
 from safelaunch.policy.agreement import Boundary, Ended, Newest, Next, Ready, Start
 from safelaunch.policy.causes import Cause
+from safelaunch.policy.continuation import Choice, LeadersRun, PastRun, follow
+from safelaunch.policy.history import History
+from safelaunch.policy.records import Joined, Saved, StoodBack
+from safelaunch.supervisor.guard import DifferentJobError
 
 
 class Store:
@@ -167,3 +173,30 @@ def test_the_nodes_end_on_the_newest_save_that_all_of_them_have(steps_by_node):
             break
         left = [{mark for mark in marks if mark <= verdict.marks[0]} for marks in left]
     assert (verdict.lacking_node, verdict.marks.get(0)) == (None, max(common, default=None))
+
+
+def test_a_node_continues_only_its_own_part_of_node_0s_run():
+    def past(name, *more):
+        return PastRun(name, 1, History([Joined(name, 1, 2), *more]), is_live=False)
+
+    runs = [past("aa"), past("bb"), past("cc", StoodBack("it lost track"))]
+    assert follow(runs, LeadersRun("aa", True)) == (runs[0], Choice(True))
+    assert follow(runs, LeadersRun("dd", False)) == (None, Choice(False))
+    assert "has no journal" in follow(runs, LeadersRun("dd", True))[1].refusal
+    assert "it lost track" in follow(runs, LeadersRun("cc", True))[1].refusal
+
+
+def test_no_rank_starts_while_the_nodes_would_start_from_different_places():
+    teams = [Team(member) for member in councils(2)[0]]
+    history = History([Saved(1, "out/checkpoint-4", 0, 4, 2, {}, "boot", mark=(1, 0, 4, 0))])
+    started = []
+    for team in teams:
+        team.attach(SimpleNamespace(history=history))
+        team.begin_attempt(2)
+        team.once_same(0, "step 4", lambda: started.append(0))
+        team.once_same(1, f"step {team.number}", lambda: started.append(1))
+    assert started == []
+    for team in teams:
+        with pytest.raises(DifferentJobError, match="node 1 would start from another checkpoint"):
+            team.tick()
+    assert started == [0, 0]

@@ -19,6 +19,8 @@ PORT = str(port_of_step(STEP))
 def test_squeues_answer_is_read():
     assert (JOB.end_s, JOB.node_bytes, JOB.is_preempted) == (9000, int(62.75 * GIB), False)
     assert parse_job("RUNNING 1000 NONE 0 0 3 1500 gpu 1 cpu=1 None").end_s is None
+    assert parse_job("RUNNING 1000 9000 1 1 1 1500 gpu 1 cpu=1 None").is_preempted
+    assert not parse_job("RUNNING 2000 9000 1 1 1 1500 gpu 1 cpu=1 None").is_preempted
     with pytest.raises(SlurmError, match="squeue answered 'slurm_load_jobs error'"):
         parse_job("slurm_load_jobs error")
 
@@ -60,7 +62,7 @@ def test_a_signal_is_slurms_doing_or_a_persons(changes, number, why):
 @pytest.mark.parametrize(
     "changes, obstacle",
     [
-        ({"state": "COMPLETING", "is_preempted": True}, "scancel"),
+        ({"state": "COMPLETING", "is_preempted": True}, "already ending"),
         ({"is_batch": False}, "sbatch"),
         ({"allows_requeue": False}, "without --requeue"),
         ({"restarts": 20}, "used up"),
