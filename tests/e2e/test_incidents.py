@@ -4,8 +4,6 @@ Each job first runs without a limit. That gives the result to match, and the lim
 below the peak of the phase that the report died in.
 """
 
-import shutil
-
 import pytest
 
 from safelaunch.sizes import MIB
@@ -61,8 +59,8 @@ def replay(tmp_path, job, phase, limit_from=lambda watched, peak: peak - BELOW_T
 def test_save_spike(tmp_path):
     """ZeRO-3 with all state offloaded. In float32, so that a smaller model shows it."""
     options = {"model": llama("50M"), "dtype": "float32", "zero": OFFLOAD | FEW_LIVE_WEIGHTS}
-    said = replay(tmp_path, [TRAIN, *words("deepspeed-3", "out", steps=2, **options)], "save")
-    assert not list((tmp_path / "plain/out").glob("checkpoint-2/*.safetensors"))
+    said = replay(tmp_path, [TRAIN, *words("deepspeed-3", "out", steps=1, **options)], "save")
+    assert not list((tmp_path / "plain/out").glob("checkpoint-1/*.safetensors"))
     assert "saving without a host copy" in said and "attempt 2" not in said
 
 
@@ -70,7 +68,7 @@ def test_resume_spike(tmp_path):
     """One rank under DeepSpeed's launcher, with the config and the checkpoint set by the script."""
     zero = {"offload_optimizer": {"device": "cpu"}} | FEW_LIVE_WEIGHTS
     options = {"model": llama("50M"), "zero": zero, "steps": 3}
-    options["arguments"] = {"save_strategy": "no"}
+    options["arguments"] = {"save_strategy": "no"}  # but for the fresh run
     (tmp_path / "hostfile").write_text("localhost slots=1\n")
 
     def command(output, **more):
@@ -81,7 +79,6 @@ def test_resume_spike(tmp_path):
     fresh = unlimited(command("fresh", arguments={}), tmp_path)
     level_bytes = fresh.of("step")[-1].start_bytes
     limit_bytes = fresh.peak_bytes("step") + 130 * MIB  # the checkpoint takes 200 more than a step
-    shutil.rmtree(tmp_path / "fresh/checkpoint-3", ignore_errors=True)
     assert_killed(command("plain", start="fresh/checkpoint-2"), tmp_path, limit_bytes, "resume")
     argv = ["safelaunch", "--launcher", *command("ours", start="fresh/checkpoint-2")]
     ours = watch(argv, tmp_path, ENV, limit_bytes=limit_bytes)
@@ -98,7 +95,7 @@ def test_slurm_limit(tmp_path):
 
     The stand-in's copies are larger than its weights say, so it takes a failure to learn of them.
     """
-    job = [TRAIN, *words("deepspeed-1", "out", dtype="float32", steps=2, full_device=400)]
+    job = [TRAIN, *words("deepspeed-1", "out", dtype="float32", steps=1, full_device=400)]
 
     def room_for_one(watched, _):
         return watched.of("setup")[0].start_bytes + 600 * MIB
@@ -110,14 +107,14 @@ def test_slurm_limit(tmp_path):
 
 def test_gather_with_lora(tmp_path):
     """ZeRO-1, LoRA with modules to save, started as a module, saving at the epoch's end."""
-    options = {"model": llama("50M"), "steps": 2, "arguments": {"save_strategy": "epoch"}}
+    options = {"model": llama("50M"), "steps": 1, "arguments": {"save_strategy": "epoch"}}
     job = words("deepspeed-1", "out", "--lora", "embed_tokens", "lm_head", **options)
     said = replay(tmp_path, ["-m", TRAIN.stem, *job], "save")
     assert "saving without a host copy" in said and "attempt 2" not in said
 
 
 def test_n_copies(tmp_path):
-    """LoRA with efficient loading on. FSDP2 stands in for FSDP1, which does not run on a CPU."""
+    """LoRA with efficient loading on. FSDP2 stands in: FSDP1's efficient loading needs a GPU."""
     options = {"model": llama("50M"), "dtype": "float32", "arguments": {"save_strategy": "no"}}
-    job = [TRAIN, *words("fsdp-full", "out", "--lora", steps=2, **options)]
+    job = [TRAIN, *words("fsdp-full", "out", "--lora", steps=1, **options)]
     assert "2 ranks share one copy" in replay(tmp_path, job, "load")

@@ -22,7 +22,7 @@ def write_sparse(path, size_bytes):
         Holes(path, "w") as file,
         zipfile.ZipFile(file, "w") as archive,
         archive.open("archive/data/0", "w", force_zip64=True) as member,
-        mock.patch("zipfile.crc32", return_value=0),
+        mock.patch("zipfile.crc32", lambda *_: 0),
     ):
         for _ in range(size_bytes // GIB):
             member.write(bytes(GIB))

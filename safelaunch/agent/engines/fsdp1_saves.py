@@ -64,7 +64,8 @@ _GATHERS: tuple[tuple[str, str, Callable[..., Any]], ...] = (
 def _spilling(accelerator: Any, model: Any, is_optimizer: bool) -> Iterator[None]:
     with ExitStack() as stack:
         with stepping_aside(_FEATURE):
-            is_fsdp1 = type(model).__name__ == "FullyShardedDataParallel"
+            is_fsdp = accelerator.distributed_type == "FSDP"
+            is_fsdp1 = is_fsdp and getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) == 1
             if is_fsdp1 and accelerator.is_main_process:
                 size_bytes = fsdp_state_bytes(accelerator, model)[is_optimizer]
                 if spill := stack.enter_context(spill_if_told(AboutToSave(size_bytes, size_bytes))):
