@@ -6,6 +6,7 @@ it alone, so the traffic grows linearly. The store's calls block, hence the thre
 
 import os
 import queue
+import resource
 import socket
 import sys
 import threading
@@ -174,7 +175,15 @@ def _write_events(events: "queue.SimpleQueue[Event]") -> None:
             sys.stdout.buffer.flush()
 
 
+def allow_many_sockets() -> None:
+    """Node 0 has four for each node."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
 def main() -> None:
+    allow_many_sockets()
     meeting = msgspec.json.decode(sys.stdin.buffer.readline(), type=Meeting)
     events: queue.SimpleQueue[Event] = queue.SimpleQueue()
     endpoint = Endpoint(meeting, events.put)
