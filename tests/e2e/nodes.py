@@ -8,6 +8,7 @@ from pathlib import Path
 from tests import harness
 from tests.e2e.support import made, undisturbed
 
+OFFLOAD = '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}'
 SECRET = {"SAFELAUNCH_PEER_SECRET": "known to this test's nodes"}
 
 

@@ -1,12 +1,15 @@
 """Two nodes without Slurm, each with its own supervisor."""
 
+import os
 import signal
+import sys
 
-import psutil
 import pytest
 
 from tests import harness
 from tests.e2e.nodes import (
+    OFFLOAD,
+    SECRET,
     finish,
     free_ports,
     start_node,
@@ -17,8 +20,6 @@ from tests.e2e.nodes import (
 from tests.e2e.support import result_in, span, steps_in
 from tests.jobs.plan_models import LLAMA_2_7B, write_llama
 from tests.jobs.plan_reading import write
-
-OFFLOAD = '{"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}}'
 
 # It needs no torch. Node 1 does what it is told, while node 0 would wait for ever.
 STAND_IN = """
@@ -58,6 +59,8 @@ def test_a_kill_on_either_node_and_a_lost_supervisor_cost_only_the_steps_since_a
     assert "moved to" in first.said and "moved to" not in second.said
     assert "put back" not in second.said
 
+    alone = start_node(1, 2, tmp_path, job, free_ports(), ["--node-timeout=0"]).finish()
+    assert (alone.status, "not launching" in alone.said) == (75, True)
     for run in finish(start_nodes([tmp_path] * 2, job)):
         assert "attempt 4 resumes from out/checkpoint-8" in run.ok().said
     assert steps_in(tmp_path) == f"{span(1, 5)} {span(5, 8)} {span(5, 10)} {span(9, 12)}"
@@ -107,7 +110,10 @@ def test_a_finished_call_is_restored_on_both_nodes_and_sigterm_to_one_stops_both
     env = {"FAULTS": "step-8@1", "SIGTERM_AT": "step-9@1"}
     for run in finish(start_nodes([tmp_path] * 2, job, env=env)):
         assert run.status == 143, run.stderr[-3000:]
-        assert "train() call 1 had ended at step 6 and is restored: exact" in run.said
+        assert (
+            "train() call 1 had ended at step 6 and is restored from out/checkpoint-6: exact"
+            in run.said
+        )
         assert "stopped by SIGTERM, after all ranks saved step" in run.said
     for run in finish(start_nodes([tmp_path] * 2, job, env={"LEARNING_RATE": 0.5})):
         assert run.status == 2
@@ -115,14 +121,28 @@ def test_a_finished_call_is_restored_on_both_nodes_and_sigterm_to_one_stops_both
     assert steps_in(tmp_path).startswith(f"{span(1, 8)} {span(7, 9)}")
 
 
-def test_a_hand_written_loop_that_saves_over_one_folder(tmp_path):
-    job = [harness.JOBS / "loop_job.py", "--shape", "one-folder"]
-    first, second = (
-        run.ok() for run in finish(start_nodes([tmp_path] * 2, job, env={"FAULTS": "save-8"}))
-    )
-    assert "rank 0 got a SIGKILL while saving step 8" in second.said
+def test_two_ranks_a_node_under_torchrun_in_a_loop_that_saves_over_one_folder(tmp_path):
+    port, peer_port = free_ports()
+    job = ["--launcher=torchrun", "--nnodes=2", "--nproc_per_node=2", f"--peer-port={peer_port}"]
+    job += ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    job += [harness.JOBS / "loop_job.py", "--shape", "one-folder"]
+    env = SECRET | {"FAULTS": "save-8"}
+    nodes = [
+        harness.start_safelaunch([f"--node_rank={n}", *job], tmp_path, env=env) for n in (0, 1)
+    ]
+    first, second = (run.ok() for run in finish(nodes))
+    assert "on node 0: rank 0 got a SIGKILL while saving step 8" in second.said
     assert "out/last had been deleted or overwritten: put back" in first.said
     assert steps_in(tmp_path) == f"{span(1, 8)} {span(5, 12)}"
+    assert result_in(tmp_path)["ranks"] == 4
+
+
+def test_a_save_that_only_the_main_process_makes_is_not_resumed(tmp_path):
+    job = [harness.JOBS / "loop_job.py", "--shape", "main-only"]
+    for run in finish(start_nodes([tmp_path] * 2, job, env={"FAULTS": "step-10@1"})):
+        assert run.status == 137
+        assert "not retrying: its checkpoints cannot be resumed" in run.said
+        assert "every rank must call save_state" in run.said
 
 
 @pytest.mark.parametrize(
@@ -168,7 +188,7 @@ def test_a_node_that_falls_silent_ends_the_other(tmp_path):
     first = start_node(0, 2, tmp_path, stand_in(), ports, ["--node-timeout=10"])
     for node in (0, 1):
         first.wait_for(tmp_path / f"running-{node}")
-    psutil.Process(second.process.pid).send_signal(signal.SIGSTOP)
+    second.process.send_signal(signal.SIGSTOP)
     run = first.finish()
     assert run.status == 75
     assert "node 1 is lost: nothing has been heard from it for 10 s" in run.said
@@ -197,3 +217,16 @@ def test_nodes_that_cannot_meet_still_launch(tmp_path):
     assert run.status == 137
     assert "there will be no retry or resume: we have not met node 0 at 127.0.0.1:" in run.said
     assert "attempt 2" not in run.said
+
+
+def test_deepspeed_through_pdsh_launches_with_a_line_on_what_it_lacks(tmp_path):
+    write(
+        tmp_path, {"train.py": "", "hosts": "a slots=1\nb slots=1\n", "pdsh": "#!/bin/sh\necho $@"}
+    )
+    (tmp_path / "pdsh").chmod(0o755)
+    job = ["--launcher=deepspeed", "--hostfile=hosts", "--no_ssh_check", "--master_addr=127.0.0.1"]
+    env = {"PATH": f"{tmp_path}:{sys.prefix}/bin:{os.environ['PATH']}"}
+    run = harness.safelaunch([*job, "train.py"], tmp_path, env=env).ok()
+    assert "-w a,b" in run.stdout
+    assert "no retry or resume: pdsh starts the job's nodes, so the other nodes have no" in run.said
+    assert "one safelaunch on each node has all of these" in run.said

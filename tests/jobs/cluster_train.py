@@ -32,7 +32,7 @@ class Faults(transformers.TrainerCallback):
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(2)
         if os.environ.get("SLOW_UNTIL_REQUEUE") and "SLURM_RESTART_COUNT" not in os.environ:
-            time.sleep(2)
+            time.sleep(3)
         if os.environ.get("LEAK_MIB"):
             leaked.append(b"x" * (int(os.environ["LEAK_MIB"]) << 20))
 

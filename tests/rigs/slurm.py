@@ -33,10 +33,12 @@ def why_unavailable():
 
 def _wait(condition, describe, timeout_s=900):
     deadline_s = time.monotonic() + timeout_s
-    while not (value := condition()):
+    while True:
+        asked_s = time.monotonic()
+        if condition():
+            return
         assert time.monotonic() < deadline_s, describe()
-        time.sleep(0.25)
-    return value
+        time.sleep(max(0.25, 4 * (time.monotonic() - asked_s)))  # in the guest, squeue is costly
 
 
 class Cluster:
