@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.peers.council import Council
-from safelaunch.peers.store import Endpoint
+from safelaunch.peers.store import Endpoint, allow_many_sockets
 from safelaunch.peers.wire import Meeting
 from safelaunch.policy import agreement
 from safelaunch.policy.causes import Cause
@@ -20,7 +20,7 @@ from safelaunch.sizes import KIB, MIB
 from tests import harness
 from tests.e2e.nodes import start_nodes
 
-KILLS = 9
+KILLS = 7
 ROUNDS = 5
 _BYTES_RECEIVED_OFFSET = 128  # in the kernel's struct tcp_info
 JOB = """
@@ -122,6 +122,7 @@ def main():
         f"(worst {max(pair[1][0] for pair in pairs):.2f}); agreement adds {two_s - one_s:.2f} s"
     )
     print(f"the store process holds {pairs[0][1][1] / MIB:.0f} MiB of private memory")
+    allow_many_sockets()
     for nodes in (2, 4, 8, 16, 32, 64):
         size_bytes, time_s = traffic(nodes)
         print(
