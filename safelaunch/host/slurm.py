@@ -1,5 +1,6 @@
 """The Slurm job that we run in: its variables, and what its controller says and does."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -51,7 +52,10 @@ def slurm_allocation(environ: Mapping[str, str]) -> Budget | None:
 def own_step(environ: Mapping[str, str]) -> Step | None:
     """None unless `srun` has started this command several times."""
     tasks, nodes = (number_in(environ, f"SLURM_STEP_NUM_{name}") for name in ("TASKS", "NODES"))
-    if tasks < 2 or not nodes or "SLURM_PTY_PORT" in environ:  # a shell, typed into on one node
+    # sbatch hands a job the variables of whichever step submitted it.
+    is_stale = nodes > number_in(environ, "SLURM_JOB_NUM_NODES")
+    is_typed_on_one_node = "SLURM_PTY_PORT" in environ and os.isatty(0)
+    if tasks < 2 or not nodes or is_stale or is_typed_on_one_node:
         return None
     return Step(
         job_id=number_in(environ, "SLURM_JOB_ID"),

@@ -38,10 +38,13 @@ def test_an_array_task_never_stands_for_its_whole_array():
     assert Controller(environ).job_id == "70_2"
 
 
-def test_a_shell_from_srun_is_no_step_of_several_nodes():
-    environ = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
-    assert own_step(environ).nodes == 2
-    assert own_step(environ | {"SLURM_PTY_PORT": "1"}) is None
+def test_a_shell_from_srun_is_no_step_of_several_nodes_but_what_it_submits_is(monkeypatch):
+    environ = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "2", "SLURM_PTY_PORT": "1"}
+    monkeypatch.setattr("os.isatty", lambda _: False)
+    assert own_step(environ | {"SLURM_JOB_NUM_NODES": "2"}).nodes == 2
+    assert own_step(environ | {"SLURM_JOB_NUM_NODES": "1"}) is None
+    monkeypatch.setattr("os.isatty", lambda _: True)
+    assert own_step(environ | {"SLURM_JOB_NUM_NODES": "2"}) is None
 
 
 @pytest.mark.parametrize(
