@@ -52,7 +52,8 @@ def _model_states(folder: Path, tag: str) -> tuple[str, dict[str, Any]]:
 
 def _swapped_files(folder: Path, tag: str, states: dict[str, Any], ranks: Ranks) -> list[str]:
     """An optimizer on NVMe is saved as a copy of each rank's swap folder."""
-    zero = (states.get("ds_config") or {}).get("zero_optimization")
+    config = states.get("ds_config")  # or the path of one
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
     offload = zero.get("offload_optimizer") if isinstance(zero, dict) else None
     top = folder / tag / "offloaded_tensors"
     if not top.is_dir() and not (isinstance(offload, dict) and offload.get("device") == "nvme"):

@@ -21,13 +21,15 @@ def _when(applies: Callable[[EngineUsage], bool]) -> Callable[[Usage], int | Non
 
 def _can_pipeline(engine: EngineUsage) -> bool:
     # On several nodes, DeepSpeed's last local rank sends to one that does not receive.
-    is_possible = engine.zero.stage == 3 and engine.is_one_node_of_ranks
+    is_possible = engine.zero.stage == 3 and engine.can_relay
     return is_possible and engine.read_whole_files and not engine.zero.pipelines_loading
 
 
 def _can_move_to_nvme(engine: EngineUsage) -> bool:
     # A checkpoint from before the move would not load after it.
     is_possible = engine.zero.stage == 3 and engine.has_nvme_folder and engine.has_nothing_to_resume
+    # Without the gather the Trainer saves twice, and the second copy of the NVMe files raises.
+    is_possible &= engine.zero.gathers_on_save
     return is_possible and engine.zero.offloads_optimizer and engine.zero.offloads_to == {"cpu"}
 
 

@@ -39,6 +39,7 @@ def usage_of(section: Section, trains_on_host: bool, pins_by_default: bool) -> Z
         pins=any(part.get("pin_memory", pins_by_default) for part in offloads.values()),
         keeps_gathered_weights=stage == 3
         and any(section.get(_key(section, name)) != 0 for name in _LIVE_LIMITS),
+        gathers_on_save=section.get(_key(section, "gather_16bit_weights_on_model_save")) is True,
         pipelines_loading=bool(section.get("pipeline_loading_checkpoint")),
     )
 

@@ -14,6 +14,7 @@ class ZeroUsage:
     pins: bool = False
     keeps_gathered_weights: bool = False
     pipelines_loading: bool = False
+    gathers_on_save: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,6 @@ class EngineUsage:
     had_its_way: bool = False  # at the latest spike, which we had expected to fit
     read_whole_files: bool = False
     loaded_whole: bool = False  # under ZeRO-3, on every rank
-    is_one_node_of_ranks: bool = False  # more than one rank, and all of them here
+    can_relay: bool = False  # several ranks, all on this node, that each load a shard of their own
     has_nothing_to_resume: bool = False  # for certain
     has_nvme_folder: bool = False

@@ -11,6 +11,7 @@ class ReadsZeroSettings(Message):
     section: dict[str, Any]  # `zero_optimization`
     trains_on_host: bool
     pins_by_default: bool = True
+    loads_own_shard: bool = True  # no universal checkpoint, and no tensor parallelism
 
 
 class ZeroSettings(Message):

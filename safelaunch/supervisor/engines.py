@@ -1,6 +1,7 @@
 """Answers DeepSpeed's and FSDP's ranks: turns at set-up, and how to save and resume."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,10 @@ def _local_ranks(rank: Rank) -> int:
     return rank.info.local_world_size if rank.info else 1
 
 
+def _record(ranks: set[Rank], rank: Rank, belongs: bool) -> None:
+    (ranks.add if belongs else ranks.discard)(rank)
+
+
 class EngineDesk:
     def __init__(
         self,
@@ -59,6 +64,11 @@ class EngineDesk:
         self._save_costs: dict[Rank, SaveCost] = {}
         self._can_spill = self._setting != "off"
         self._resumes = False
+        # By each rank's latest spike, which one rank may have made before another was told not to.
+        self._heavy_ranks: set[Rank] = set()
+        self._whole_readers: set[Rank] = set()
+        self._times_asked: Counter[tuple[Rank, AboutToSave]] = Counter()
+        self._spill_folders: dict[AboutToSave, tuple[int, str | None]] = {}
 
     @property
     def least_save_spike_bytes(self) -> int:
@@ -80,9 +90,9 @@ class EngineDesk:
             case Flattened():
                 self._flattening.leave(rank)
             case AboutToSave():
-                rank.answer(self._how_to_save(message))
+                rank.answer(self._how_to_save(rank, message))
             case AboutToRead():
-                rank.answer(self._how_to_read(message.size_bytes * _local_ranks(rank)))
+                rank.answer(self._how_to_read(rank, message.size_bytes * _local_ranks(rank)))
             case _:
                 return False
         return True
@@ -97,7 +107,12 @@ class EngineDesk:
         # A hand-written loop shows that it resumes only after its engine is set up.
         is_trainer = bool(history.calls) and LOOP_CALL not in history.calls
         has_checkpoint = bool(history.saves or history.stood_back) or self._resumes
-        return replace(self._usage, has_nothing_to_resume=is_trainer and not has_checkpoint)
+        return replace(
+            self._usage,
+            had_its_way=bool(self._heavy_ranks) and self._setting == "auto",
+            read_whole_files=bool(self._whole_readers),
+            has_nothing_to_resume=is_trainer and not has_checkpoint,
+        )
 
     def _zero_settings(self, rank: Rank, request: ReadsZeroSettings) -> ZeroSettings:
         adjustments, folder = self._adjustments(), self._run.settings.nvme_dir
@@ -113,7 +128,9 @@ class EngineDesk:
         zero = engine_settings.usage_of(section, request.trains_on_host, request.pins_by_default)
         if zero.stage >= self._usage.zero.stage:  # a reference model's engine has a lower one
             is_one_node = 1 < rank.world_size == _local_ranks(rank)
-            self._usage = replace(self._usage, zero=zero, is_one_node_of_ranks=is_one_node)
+            self._usage = replace(
+                self._usage, zero=zero, can_relay=is_one_node and request.loads_own_shard
+            )
         return ZeroSettings(section)
 
     def _note_cost(self, rank: Rank, cost: SaveCost) -> None:
@@ -127,13 +144,12 @@ class EngineDesk:
                 self._setting, is_forced, size_bytes, self._headroom_bytes()
             )
             self._flattening.most_at_once = most
-            if most is not None and most > 1:
-                self._usage = replace(self._usage, had_its_way=True)
             if most is not None and most < _local_ranks(rank):
                 self._run.say(f"ZeRO flattens the weights on {plural(most, 'rank')} at a time")
+        _record(self._heavy_ranks, rank, self._flattening.most_at_once != 1)
         self._flattening.join(rank)
 
-    def _is_light(self, phase: str, spike_bytes: int) -> bool:
+    def _is_light(self, rank: Rank, phase: str, spike_bytes: int) -> bool:
         if phase not in self._light_phases:
             is_forced, free_bytes = LIGHT_ENGINE in self._adjustments(), self._headroom_bytes()
             if engine_spikes.is_light(self._setting, is_forced, spike_bytes, free_bytes):
@@ -143,14 +159,22 @@ class EngineDesk:
                     f" {format_size(free_bytes)} is free)"
                 )
         is_light = phase in self._light_phases
-        self._usage = replace(self._usage, had_its_way=not is_light and self._setting == "auto")
+        _record(self._heavy_ranks, rank, not is_light)
         return is_light
 
-    def _how_to_save(self, request: AboutToSave) -> Message:
-        if not self._is_light(Phase.SAVE, request.spike_bytes):
+    def _how_to_save(self, rank: Rank, request: AboutToSave) -> Message:
+        self._times_asked[rank, request] += 1
+        if not self._is_light(rank, Phase.SAVE, request.spike_bytes):
             return Proceed()
         if not request.spill_bytes:
             return SaveLightly(None)
+        # The first rank to ask chooses for the node, since its spill lowers what the others see.
+        ordinal = self._times_asked[rank, request]
+        if self._spill_folders.get(request, (0, None))[0] != ordinal:
+            self._spill_folders[request] = (ordinal, self._find_room(request))
+        return SaveLightly(self._spill_folders[request][1])
+
+    def _find_room(self, request: AboutToSave) -> str | None:
         free_bytes = free_disk_bytes([*map(Path, self._run.history.outputs), Path.cwd()])
         folder = engine_spikes.spill_folder(free_bytes, request.spill_bytes)
         self._can_spill = folder is not None
@@ -159,10 +183,10 @@ class EngineDesk:
                 f"no disk has room for a light save's {format_size(request.spill_bytes)}, so they"
                 f" stay in RAM; {SCRATCH_VARIABLE} names other folders"
             )
-        return SaveLightly(folder)
+        return folder
 
-    def _how_to_read(self, spike_bytes: int) -> Message:
+    def _how_to_read(self, rank: Rank, spike_bytes: int) -> Message:
         self._resumes = True
-        is_mapped = self._is_light(Phase.RESUME, spike_bytes)
-        self._usage = replace(self._usage, read_whole_files=not is_mapped)
+        is_mapped = self._is_light(rank, Phase.RESUME, spike_bytes)
+        _record(self._whole_readers, rank, not is_mapped)
         return Proceed() if self._setting == "off" else HowToRead(is_mapped)

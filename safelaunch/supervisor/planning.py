@@ -68,7 +68,7 @@ class Planner:
             # It will train on the CPU, unless it has devices of a kind that we do not know.
             # That is reason enough for remedies and a warning, but not for a refusal.
             self._plan = self._make_plan(job.without_gpus)
-        self._latest_job = job  # as an attempt's ranks report it, once they have
+        self._latest_plan = self._plan  # for the job as its ranks report it, once they have
         self._has_warned = self._has_reported = False
         self._late_plans: dict[str, LatePlan] = {}
         self.summary = _need(self._plan)
@@ -81,7 +81,10 @@ class Planner:
     @property
     def estimated_bytes_by_phase(self) -> dict[str, int]:
         """The likely peaks, with the plan's remedies."""
-        return {name: int(phase.size.likely) for name, phase in self._plan.adjusted.phases.items()}
+        return {
+            name: int(phase.size.likely)
+            for name, phase in self._latest_plan.adjusted.phases.items()
+        }
 
     def _make_plan(self, job: Job) -> Plan:
         try:
@@ -129,7 +132,7 @@ class Planner:
 
     def handle(self, rank: Rank, message: Message) -> bool:
         if isinstance(message, WhichEngine):
-            config = init_config(self._latest_job)
+            config = init_config(self._latest_plan.job)
             rank.answer(Zero3ToCome(config) if config else Proceed())
             return True
         if not isinstance(message, AboutToTrain):
@@ -148,7 +151,7 @@ class Planner:
         plan = self._make_plan(as_reported(self._job, facts, rank))
         if (model := plan.job.model) is None:
             return
-        self._latest_job = plan.job
+        self._latest_plan = plan
         to_come = {name: x for name, x in plan.adjusted.phases.items() if name not in _PAST_PHASES}
         plan = replace(plan, adjusted=Forecast(to_come))
         if self._plan.adjusted.peak_phase is None and not self._has_reported:

@@ -34,6 +34,7 @@ from safelaunch.supervisor.guard import DifferentJobError
 OFFLOADED = {
     "stage": 3,
     "sub_group_size": 10**8,
+    "stage3_gather_16bit_weights_on_model_save": True,
     "offload_optimizer": {"device": "cpu"},
     "offload_param": {"device": "cpu", "pin_memory": True},
 }
@@ -98,6 +99,24 @@ def test_each_save_is_looked_at_and_a_light_one_is_light_on_every_rank():
     ]
 
 
+def test_a_rank_that_made_its_copy_is_remembered_when_the_next_does_not():
+    node = Node()
+    node.ask(AboutToSave(4 * GIB, 0))
+    node.headroom_bytes = 6 * GIB
+    assert node.ask(AboutToSave(4 * GIB, 0), 1) == SaveLightly(None)
+    assert node.remedies("save") == ["light_engine"]
+
+
+def test_the_first_rank_chooses_a_saves_folder_for_all(monkeypatch):
+    free_bytes = {"/scratch": 17 * GIB}
+    monkeypatch.setattr("safelaunch.supervisor.engines.free_disk_bytes", lambda _: free_bytes)
+    node, request = Node(), AboutToSave(8 * GIB, 8 * GIB)
+    assert node.ask(request) == SaveLightly("/scratch")
+    free_bytes["/scratch"] -= 2 * GIB
+    assert node.ask(request, 1) == SaveLightly("/scratch")
+    assert node.ask(request) == SaveLightly(None)  # the next save
+
+
 def test_a_resume_counts_every_local_rank():
     assert Node().ask(AboutToRead(GIB)) == HowToRead(False)
     assert Node().ask(AboutToRead(2 * GIB)) == HowToRead(True)
@@ -141,9 +160,10 @@ def test_a_spike_that_was_let_through_is_the_first_thing_to_change():
     assert node.remedies("resume") == ["unpinned", "no_offload"]
 
 
-def test_loading_is_never_pipelined_across_nodes():
-    node = Node(world_size=8, light_engine="off")
-    node.ask(ReadsZeroSettings({"stage": 3}, trains_on_host=False))
+@pytest.mark.parametrize(("world_size", "loads_own_shard"), [(8, True), (4, False)])
+def test_loading_is_not_pipelined_where_that_would_hang(world_size, loads_own_shard):
+    node = Node(world_size=world_size, light_engine="off")
+    node.ask(ReadsZeroSettings({"stage": 3}, False, loads_own_shard=loads_own_shard))
     node.ask(AboutToRead(GIB))
     assert node.remedies("resume") == []
 

@@ -32,9 +32,14 @@ class _Reading:
         import torch
 
         if "mmap" not in kwargs and args and self._should_map(args[0]):
-            with stepping_aside(f"mapping {args[0]}"), ExitStack() as stack:
-                stack.enter_context(wrapped_for_now(torch.UntypedStorage, "from_file", self._note))
-                return original(os.fspath(args[0]), *args[1:], mmap=True, **kwargs)
+            try:
+                with wrapped_for_now(torch.UntypedStorage, "from_file", self._note):
+                    return original(os.fspath(args[0]), *args[1:], mmap=True, **kwargs)
+            except Exception as error:
+                # If the file is at fault, this raises what the script would have seen.
+                loaded = original(*args, **kwargs)
+                link.notice(f"going on without mapping {args[0]}: {type(error).__name__}: {error}")
+                return loaded
         return original(*args, **kwargs)
 
     def _should_map(self, file: Any) -> bool:
@@ -117,9 +122,8 @@ def _untouched_zeros(original: Callable[..., Any], like: Any, /, *args: Any, **k
         return original(like)
     pages = mmap.mmap(-1, size_bytes_of(shard), flags=mmap.MAP_PRIVATE)
     zeros = torch.frombuffer(pages, dtype=shard.dtype).view(shard.shape)
-    return DTensor.from_local(
-        zeros, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    # Not `from_local`, which would move an offloaded shard to the mesh's device.
+    return DTensor(zeros, like._spec, requires_grad=False)
 
 
 def _make_optimizer_state(original: Callable[[Any], None], optimizer: Any) -> None:
@@ -133,6 +137,7 @@ def _make_optimizer_state(original: Callable[[Any], None], optimizer: Any) -> No
             size_bytes = sum(size_bytes_of(each) for each in shards if each.is_cpu)
             if size_bytes and _under_way and _under_way[-1].is_light(size_bytes):
                 stack.enter_context(wrapped_for_now(torch, "zeros_like", _untouched_zeros))
+                stack.enter_context(all_or_none(_FEATURE))
         original(optimizer)
 
 

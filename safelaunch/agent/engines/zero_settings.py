@@ -7,35 +7,45 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent.hooks import on_import, wrap
+from safelaunch.agent.hooks import on_import, stepping_aside, wrap
 from safelaunch.agent.link import link
 from safelaunch.protocol.engines import ReadsZeroSettings, ZeroSettings
 
 _SECTION = "zero_optimization"
 
 
-def _changes(config: dict[str, Any]) -> dict[str, Any]:
-    """No stepping aside here: ranks with different settings would hang, or save unlike shards."""
-    from deepspeed.accelerator import get_accelerator
-    from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
+def _question(config: dict[str, Any]) -> ReadsZeroSettings:
+    section = json.loads(json.dumps(config[_SECTION], default=str, skipkeys=True))
+    with stepping_aside("choosing remedies for DeepSpeed's settings"):
+        from deepspeed.accelerator import get_accelerator
+        from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig
 
-    if not isinstance(config.get(_SECTION), dict):
+        is_universal = config.get("checkpoint", {}).get("load_universal")
+        return ReadsZeroSettings(
+            section,
+            trains_on_host=get_accelerator().device_name() == "cpu",
+            pins_by_default=DeepSpeedZeroOffloadOptimizerConfig().pin_memory,
+            loads_own_shard=not (is_universal or config.get("tensor_parallel")),
+        )
+    return ReadsZeroSettings(section, True, pins_by_default=False, loads_own_shard=False)
+
+
+def _changes(config: Any) -> dict[str, Any]:
+    """Every rank applies them: with different settings ranks would hang, or save unlike shards."""
+    if not (isinstance(config, dict) and isinstance(config.get(_SECTION), dict)):
         return {}
     link.claim_rank()
-    section = json.loads(json.dumps(config[_SECTION], default=str, skipkeys=True))
-    request = ReadsZeroSettings(
-        section,
-        trains_on_host=get_accelerator().device_name() == "cpu",
-        pins_by_default=DeepSpeedZeroOffloadOptimizerConfig().pin_memory,
-    )
+    request = _question(config)
+    section = request.section
     answer = link.ask(request, ZeroSettings)
     changed = answer.section if answer else section
     return {key: value for key, value in changed.items() if value != section.get(key)}
 
 
-def _parse(original: Callable[[Any], Any], config: dict[str, Any]) -> Any:
+def _parse(original: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any) -> Any:
     changes = _changes(config)
-    return original({**config, _SECTION: config[_SECTION] | changes} if changes else config)
+    changed = {**config, _SECTION: config[_SECTION] | changes} if changes else config
+    return original(changed, *args, **kwargs)
 
 
 def _prepare(original: Callable[..., Any], accelerator: Any, /, *args: Any, **kwargs: Any) -> Any:
