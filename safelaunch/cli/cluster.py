@@ -1,19 +1,25 @@
 """The parts of a launch that exist only under Slurm, or on several nodes."""
 
 import os
+import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safelaunch.cli.request import Request
+from safelaunch.errors import UsageError
 from safelaunch.host.slurm import Controller, number_in, own_step
+from safelaunch.policy.continuation import variable_marks
 from safelaunch.policy.job import Job
+from safelaunch.policy.script import ScriptHints
 from safelaunch.policy.stamps import without_stamps
 from safelaunch.supervisor.nodes import Ending, Nodes
 
 if TYPE_CHECKING:
     from safelaunch.supervisor.time_limit import TimeLimit
+
+_SLURM_ENDS_A_JOB_WITHIN_S = 10
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Cluster:
             if placed.note:
                 say(placed.note)
 
-    def find_company(self, job: Job) -> Company:
+    def find_company(self, job: Job, hints: ScriptHints) -> Company:
         command, environ = self.request.command, os.environ
         if job.nodes == 1:
             allocated = number_in(environ, "SLURM_JOB_NUM_NODES")
@@ -62,7 +68,10 @@ class Cluster:
             placement = read_placement(command, environ, Path.cwd())
         except NoPlacementError as error:
             return Company(Nodes(), obstacle=str(error))
-        words = [command.script, *command.script_args] if self._has_counted_nodes else []
+        variables = sorted(
+            f"{x}={mark}" for x, mark in variable_marks(environ).items() if x in hints.variables
+        )
+        words = [command.script, *command.script_args, *variables] * self._has_counted_nodes
         try:
             nodes = meet(
                 placement,
@@ -74,6 +83,11 @@ class Cluster:
                 say=self._say,
             )
         except NoMeetingError as error:
+            if self._has_counted_nodes:  # the other tasks may be running something else
+                raise UsageError(
+                    f"not launching: {error}\n--num_machines {placement.nodes} launches on all of "
+                    "srun's nodes all the same, and --num_machines 1 on this one alone"
+                ) from error
             return Company(Nodes(), placement.node, str(error))
         return Company(nodes, placement.node)
 
@@ -94,3 +108,5 @@ class Cluster:
         requeuer = Requeuer(self._controller, self.request.settings, os.environ)
         if lines := requeuer.after(ending, is_whole_job=is_alone):
             self._say("\n".join(lines))
+        if requeuer.has_requeued:  # or the batch script's next line would get an unfinished model
+            signal.sigtimedwait({signal.SIGTERM}, _SLURM_ENDS_A_JOB_WITHIN_S)

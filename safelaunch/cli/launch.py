@@ -45,7 +45,7 @@ def launch(request: Request) -> int:
         request = replace(request, settings=replace(request.settings, retries=int(max_restarts)))
     cluster = Cluster(request, console.say)
     job, hints = cluster.request.read()
-    company = cluster.find_company(job)
+    company = cluster.find_company(job, hints)
     with closing(company.nodes) as nodes:
         try:
             ending = _check_and_supervise(cluster, company, job, hints, console)

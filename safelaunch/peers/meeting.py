@@ -84,7 +84,7 @@ def meet(
         council.offer(("met",), Same(digest_of(words_to_match)))
         if (odd_node := _wait_for_all(council, meeting, say).odd_node) is not None:
             raise UsageError(
-                f"srun has given node {odd_node} other arguments than node 0\n"
+                f"srun has given node {odd_node} other arguments or variables than node 0\n"
                 f"--num_machines 1 makes each node a job, and {placement.nodes} makes them one"
             )
     except BaseException:

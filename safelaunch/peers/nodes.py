@@ -31,6 +31,7 @@ from safelaunch.policy.records import Joined
 from safelaunch.policy.remedy import Change
 from safelaunch.policy.retry import Decision
 from safelaunch.supervisor.nodes import Action, Ending, LaunchOverError
+from safelaunch.supervisor.state_folder import serial_of
 
 _TERMINATING = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
 
@@ -78,12 +79,13 @@ class ManyNodes(Team):
             history = journal.history
             name = digest_of(history.opened.seed if history.opened else 0)
             has_checkpoint = any(save.mark and not save.problem for save in history.saves.values())
-            self._council.offer((), RunChosen(name, has_checkpoint))
+            is_first = not history.attempts and serial_of(journal.folder) == 1
+            self._council.offer((), RunChosen(name, has_checkpoint, is_first))
         else:
             with self._until_a_node_leaves():
                 chosen = self._council.wait((), RunChosen, self._leave_on_ctrl_c)
             name = chosen.run
-            journal = open_journal(LeadersRun(name, chosen.has_checkpoint))
+            journal = open_journal(LeadersRun(name, chosen.has_checkpoint, chosen.is_its_first))
         joined = journal.history.joined
         if joined and joined.nodes != self.count:
             journal.close()

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
-from safelaunch.checkpoints import shelf
-from safelaunch.peers.saves import marker_prefix
+from safelaunch.peers.saves import marker_folder, remove_markers_in
 from safelaunch.policy.agreement import Mark, Newest, OfferT, Ready
 from safelaunch.policy.records import CallEnded, PassedOver, Saved
 from safelaunch.supervisor.context import RunContext
@@ -24,9 +23,8 @@ def _mark(save: Saved) -> Mark:
 
 def remove_markers(run: RunContext) -> None:
     """Call it only once no node can still be looking for one."""
-    for folder in {Path(path).parent for path in run.history.unfinished}:
-        for marker in folder.glob(f"{marker_prefix(run)}*"):
-            shelf.remove(marker)
+    for began in run.history.unfinished.values():
+        remove_markers_in(marker_folder(run, Path(began.path), began.is_private))
 
 
 def _can_restore(run: RunContext, ended: CallEnded) -> bool:

@@ -4,6 +4,7 @@ Node 0 opens it, and leaves a marker by which the others see whether they share 
 have written, each verifies and protects it. Only when all have done so is an older one released.
 """
 
+import os
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -23,14 +24,29 @@ from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.saves import Save, SaveDesk
 from safelaunch.supervisor.server import Rank
 
+_MARKER_PREFIX = ".marker-"
 _NOT_ALL_RANKS = "on several nodes, every rank must call save_state"
 _LOCAL_DISK_HINT = (
     "; on node-local disks each node must save its own copy, as with save_on_each_node"
 )
 
 
-def marker_prefix(run: RunContext) -> str:
-    return f".safelaunch-{run.history.joined.run if run.history.joined else ''}-"
+def marker_folder(run: RunContext, path: Path, is_private: bool) -> Path:
+    """On the save's disk, but not among the script's checkpoints, which its rotation counts."""
+    return path.parent if is_private else run.vault.private_folder(path.parent)
+
+
+def remove_markers_in(folder: Path) -> None:
+    for marker in folder.glob(f"{_MARKER_PREFIX}*"):
+        shelf.remove(marker)
+    shelf.remove_if_empty(folder, folder.parent)
+
+
+def _look_afresh(path: Path) -> None:
+    """NFS trusts what it knows of a folder for up to a minute, unless the folder is opened."""
+    for folder in reversed(path.parents[:3]):
+        with suppress(OSError):
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
 
 
 class SharedSaveDesk(SaveDesk):
@@ -41,6 +57,7 @@ class SharedSaveDesk(SaveDesk):
         self._waits = waits
         self._marks: dict[tuple[int, str], Mark] = {}
         self._saves_at_step: Counter[tuple[int, int]] = Counter()
+        self._markers: dict[Mark, Path] = {}
         self._shares_disk: dict[Mark, bool] = {}
         self._unfinished: set[Mark] = set()
         self._latest: list[Mark] = []  # the last two, oldest first
@@ -58,8 +75,7 @@ class SharedSaveDesk(SaveDesk):
             self._unfinished.add(mark)
             self._latest = [*self._latest[-1:], mark]
             if self._council.node:
-                path = Path(message.path)
-                self._waits.add(lambda: self.is_open(mark), lambda: self._probe(mark, path))
+                self._waits.add(lambda: self.is_open(mark), lambda: self._probe(mark, message))
         return self._marks[key]
 
     def is_open(self, mark: Mark) -> bool:
@@ -70,27 +86,31 @@ class SharedSaveDesk(SaveDesk):
         earlier = [mark for mark in self._latest if mark != before]
         return not earlier or earlier[-1] not in self._unfinished
 
-    def _marker(self, mark: Mark, path: Path) -> Path:
-        return path.parent / (marker_prefix(self._run) + "_".join(map(str, mark)))
+    def _marker(self, mark: Mark, message: SaveBegins) -> Path:
+        folder = marker_folder(self._run, Path(message.path), message.is_private)
+        return folder / (_MARKER_PREFIX + "_".join(map(str, mark)))
 
     def _begin(self, rank: Rank, key: tuple[int, str], message: SaveBegins) -> None:
         mark = self.mark_of(rank, message)
         super()._begin(rank, key, message)
         if self._council.node == 0 and not self.is_open(mark):
-            marker, has_marker = self._marker(mark, Path(message.path)), False
+            marker, has_marker = self._marker(mark, message), False
             with suppress(OSError):
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
                 has_marker = True
+            self._markers[mark] = marker
             self._shares_disk[mark] = True
             self._council.offer(mark, SaveOpened(has_marker))
 
-    def _probe(self, mark: Mark, path: Path) -> None:
+    def _probe(self, mark: Mark, message: SaveBegins) -> None:
+        path = Path(message.path)
         opened = self._council.verdict(mark, SaveOpened)
         history = self._run.history
         is_shared = not history.keeps(path)
         if opened and opened.has_marker:
-            is_shared = self._marker(mark, path).exists()
+            _look_afresh(marker := self._marker(mark, message))
+            is_shared = marker.exists()
         if is_shared == history.keeps(path):
             self._journal.append(DiskProbed(str(path.parent), is_shared), durable=True)
         self._shares_disk[mark] = is_shared
@@ -138,9 +158,10 @@ class SharedSaveDesk(SaveDesk):
     def _record(self, mark: Mark, save: Save, world_size: int) -> Saved:
         written = self._council.verdict(mark, Written) or Written(False, False)
         path = Path(save.path)
-        if self._council.node == 0:
-            for each in save.paths.values():
-                shelf.remove(self._marker(mark, Path(each)))
+        if marker := self._markers.pop(mark, None):
+            shelf.remove(marker)
+            shelf.remove_if_empty(marker.parent, marker.parent.parent)
+        _look_afresh(path)
         only_ranks = None if written.shares_disk else tuple(save.ranks)
         record = self._first_record(save, path, len(save.ranks))
         copy = save.whole_copy()

@@ -100,6 +100,7 @@ class RunChosen(Offer, frozen=True):
     is_notice = True
     run: Digest
     has_checkpoint: bool
+    is_its_first: bool  # node 0 knows of no earlier attempt at this command
 
 
 class Start(Offer, frozen=True):
@@ -240,7 +241,7 @@ class Next(Offer, frozen=True):
     changes: Amounts = {}
     reason: Text = ""
     advice: Text = ""
-    delay_s: Seconds = 0.0
+    delay_s: Annotated[float, Meta(ge=0, le=86_400)] = 0.0
     shortfall_bytes: Count | None = None  # where more of Slurm's memory would help
 
     def __post_init__(self) -> None:

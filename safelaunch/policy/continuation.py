@@ -37,6 +37,7 @@ class LeadersRun:
 
     name: str
     has_checkpoint: bool
+    is_its_first: bool = False
 
 
 def _without_placement(words: Sequence[str]) -> list[str]:
@@ -160,15 +161,24 @@ def choose(
     return Choice(False, refusal=refusal if has_checkpoint else None)
 
 
-def follow(runs: Sequence[PastRun], leader: LeadersRun) -> tuple[PastRun | None, Choice]:
-    """On any node but node 0: this node's part of node 0's run."""
+def follow(
+    runs: Sequence[PastRun], leader: LeadersRun, would_continue: History | None = None
+) -> tuple[PastRun | None, Choice]:
+    """On any node but node 0: this node's part of node 0's run.
+
+    `would_continue` is the run that this node would have continued by itself.
+    """
     for run in runs:
         if run.history.joined and run.history.joined.run == leader.name:
             if reason := run.history.stood_back:  # node 0 was gone before it could hear of that
                 return run, Choice(False, refusal=f"not resuming: {reason}\n--fresh starts anew")
             return run, Choice(True)
-    refusal = (
-        "not resuming: node 0 has checkpoints of this run, and this node has no journal of it\n"
-        "put --state-dir on a disk that the nodes share, or start anew with --fresh"
-    )
-    return None, Choice(False, refusal=refusal if leader.has_checkpoint else None)
+    saves = would_continue.saves.values() if would_continue else ()
+    if leader.has_checkpoint:
+        lack = "node 0 has checkpoints of this run, and this node has no journal of it"
+    elif leader.is_its_first and any(save.mark and not save.problem for save in saves):
+        lack = "this node has checkpoints of a run, and node 0 has no journal of it"
+    else:
+        return None, Choice(False)
+    advice = "put --state-dir on a disk that the nodes share, or start anew with --fresh"
+    return None, Choice(False, refusal=f"not resuming: {lack}\n{advice}")

@@ -135,6 +135,10 @@ class History:
     def keeps(self, checkpoint: PurePath | str) -> bool:
         return self.keeps_folder(PurePath(checkpoint).parent)
 
+    @property
+    def has_passed_over(self) -> bool:
+        return bool(self._passed_over)
+
     def _is_ruled_out(self, save: Saved) -> bool:
         return save.serial in self.unloadable or save.serial in self._passed_over
 

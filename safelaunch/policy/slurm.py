@@ -11,6 +11,7 @@ from safelaunch.sizes import GIB, MIB, format_size
 LAST_MOMENT_S = 10  # before the end: an attempt that has not saved by then gives way to the requeue
 _UNMEASURED_SAVE_S = 300  # a 70B model's full state, at 3 GB/s
 _STEP_SPREAD = 1.5
+_PACE_SPREAD = 1.1
 _SAVE_SPREAD = 2  # a shared file system is that much slower on a bad day
 _TIDYING_S = 20  # stopping the ranks, verifying the save and calling scontrol
 _POLL_EVERY_S = (2, 60)  # every job of a cluster asks the same controller
@@ -59,6 +60,11 @@ def notice_s(save_s: float | None, until_a_save_s: float, launched_with_s: float
         guessed_s += _UNMEASURED_SAVE_S
     # A guess must not use up a short job.
     return min(guessed_s, launched_with_s / 2) + _SAVE_SPREAD * (save_s or 0) + _TIDYING_S
+
+
+def finishes_in_time(steps_s: float, longest_step_s: float, save_s: float, left_s: float) -> bool:
+    """Whether the steps that are left, a last evaluation and the script's own save all fit."""
+    return steps_s * _PACE_SPREAD + longest_step_s + _SAVE_SPREAD * save_s + _TIDYING_S < left_s
 
 
 def why_it_was_stopped(job: SlurmJob, stop_signal: int | None, now_s: float) -> str | None:

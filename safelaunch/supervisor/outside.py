@@ -1,6 +1,7 @@
 """What stops an attempt from outside this node: the job's other nodes, and Slurm's clock."""
 
 import signal
+from typing import TYPE_CHECKING
 
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.diagnose import Diagnosis
@@ -10,6 +11,9 @@ from safelaunch.supervisor.monitor import Monitor
 from safelaunch.supervisor.rescue import Rescue
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.stopping import Stopper
+
+if TYPE_CHECKING:
+    from safelaunch.supervisor.time_limit import TimeLimit
 
 _RESCUES_END_WITHIN_S = 5  # of each other, on different nodes
 
@@ -47,6 +51,7 @@ class Outside:
         limit.tick(self._roster.ranks())
         interval_s = rescue.loop_save_interval * (self._monitor.pulse.usual_gap_s or 0)
         is_due = limit.must_save(self._machinery.spikes.save_s, interval_s)
+        is_due = is_due and not self._will_finish(limit)
         if (
             is_due
             and not rescue.reason
@@ -61,6 +66,13 @@ class Outside:
         can_go_on = has_saves and run.settings.requeue and not run.history.stood_back
         if can_go_on and limit.is_last_moment_to_requeue():
             self._monitor.intervention = self._monitor.intervention or Diagnosis(Cause.TIME_LIMIT)
+
+    def _will_finish(self, limit: "TimeLimit") -> bool:
+        can_save, step_s = self._rescue.can_save, self._monitor.pulse.usual_gap_s
+        if can_save is None or step_s is None or self._run.hints.trains_repeatedly:
+            return False
+        steps_left = can_save.last_step - min(rank.step or 0 for rank in self._roster.ranks())
+        return limit.leaves_time_for(steps_left * step_s, self._monitor.watchdog.save_s(can_save))
 
     def has_ended_elsewhere(self) -> bool:
         if (since_s := self._run.nodes.alarmed_for_s()) is None:

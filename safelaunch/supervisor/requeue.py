@@ -10,14 +10,17 @@ from safelaunch.policy.slurm import SlurmJob
 from safelaunch.settings import Settings
 from safelaunch.sizes import MIB
 from safelaunch.supervisor.nodes import Ending
+from safelaunch.supervisor.runs import has_live_launch
 
 _BY_HAND = "submit it again to continue"
+_SHARE_OF_A_WHOLE_JOB = 0.75  # nodes with unequal CPU counts differ a little from the mean
 
 
 class Requeuer:
     def __init__(
         self, controller: Controller, settings: Settings, environ: Mapping[str, str]
     ) -> None:
+        self.has_requeued = False
         self._controller = controller
         self._settings = settings
         self._environ = environ
@@ -30,6 +33,8 @@ class Requeuer:
             obstacle = "it could only start again from the beginning"
         elif not is_whole_job:
             obstacle = "srun's other tasks are jobs of their own, which a requeue would cut short"
+        elif has_live_launch(self._settings.state_dir, self._environ["SLURM_JOB_ID"]):
+            obstacle = "another launch in it is still running"
         if ending.shortfall_bytes is not None:
             return self._for_more_memory(ending.shortfall_bytes, obstacle)
         if ending.cause in (Cause.TIME_LIMIT, Cause.TERMINATED):
@@ -51,6 +56,7 @@ class Requeuer:
             if obstacle:
                 return [f"{subject}, and is not requeued: {obstacle}"]
             self._controller.requeue()
+            self.has_requeued = True
         except SlurmError as error:
             return [f"cannot requeue {self._name}: {error}; {_BY_HAND}"]
         return [f"{subject}: requeued, {self._count(job)}"]
@@ -74,10 +80,13 @@ class Requeuer:
                 job,
             )
             obstacle = obstacle or slurm.obstacle_to_requeue(job, self._settings.max_requeues)
+            if allocation.bytes < (job.node_bytes or 0) * _SHARE_OF_A_WHOLE_JOB:
+                obstacle = obstacle or "the limit is this step's own, well below the job's"
             obstacle = obstacle or slurm.obstacle_to_growth(allocation.bytes, shortfall_bytes, most)
             if obstacle:
                 return [f"{self._name} is not requeued with more memory: {obstacle}", advice]
             controller.requeue()
+            self.has_requeued = True
         except SlurmError as error:
             return [f"cannot requeue {self._name}: {error}", advice]
         return self._grow(job, allocation.bytes, min(wanted_bytes, most.bytes))

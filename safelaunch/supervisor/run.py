@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from safelaunch.errors import EXIT_USAGE
 from safelaunch.job.command import Command
 from safelaunch.policy import records, remedies
 from safelaunch.policy.continuation import DELIBERATE_ENDINGS
@@ -111,7 +112,16 @@ class Supervisor:
             self._run.nodes.settle(list)  # another node may have begun one that this node did not
             return
         self._run.vault.forget_deleted_folders()
-        lines = self._settle() + self._clear()
+        lines = self._settle()
+        if self._history.has_passed_over and not self._own(self._run.vault.latest_good()):
+            # Most likely a node's own disk is missing, and can still be brought back.
+            refusal = "not resuming: no checkpoint of this run is good on every node"
+            ending = Ending(
+                Cause.DIFFERENT_JOB, EXIT_USAGE, (refusal, *lines, "--fresh starts anew")
+            )
+            self._run.nodes.leave(ending)
+            raise LaunchOverError(ending)
+        lines += self._clear()
         self._first_progress = self._history.progress()
         if lines or self._run.nodes.speaks:
             self._run.say("\n".join(["continuing the last run of this command", *lines]))

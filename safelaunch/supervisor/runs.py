@@ -77,6 +77,13 @@ def is_live_on_several_nodes(state_folder: Path, key: str) -> bool:
         return any(run.is_live and run.history.joined for run in runs)
 
 
+def has_live_launch(state_folder: Path, slurm_job: str) -> bool:
+    with suppress(OSError), _one_launch_at_a_time(state_folder):
+        live = (run.history for run in map(_past_run, run_folders(state_folder)) if run.is_live)
+        return any(launch.slurm_job == slurm_job for each in live for launch in each.launches[-1:])
+    return False
+
+
 def _has_checkpoint(run: PastRun | None) -> bool:
     saves = run.history.saves.values() if run else ()
     return any(
@@ -151,7 +158,8 @@ def open_run(
         )
         if leader:
             all_runs = [_past_run(folder) for folder in run_folders(state_folder)]
-            own_part, choice = continuation.follow(all_runs, leader)
+            alone = past.history if past and choice.continues else None
+            own_part, choice = continuation.follow(all_runs, leader, alone)
             past = own_part or past
         if choice.refusal:
             raise UsageError(choice.refusal)

@@ -7,7 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from safelaunch.host.slurm import Controller, SlurmError, number_in, parse_job
-from safelaunch.policy.slurm import LAST_MOMENT_S, SlurmJob, notice_s, poll_interval_s
+from safelaunch.policy.slurm import (
+    LAST_MOMENT_S,
+    SlurmJob,
+    finishes_in_time,
+    notice_s,
+    poll_interval_s,
+)
 from safelaunch.protocol import Phase
 from safelaunch.supervisor.server import Rank
 
@@ -51,6 +57,9 @@ class TimeLimit:
         until_a_save_s = self._longest_step_s + loop_interval_s
         launched_with_s = self._end_s - self._began_s
         return self._end_s - time.time() < notice_s(save_s, until_a_save_s, launched_with_s)
+
+    def leaves_time_for(self, steps_s: float, save_s: float) -> bool:
+        return finishes_in_time(steps_s, self._longest_step_s, save_s, self._end_s - time.time())
 
     def is_last_moment_to_requeue(self) -> bool:
         is_allowed = self._job is not None and self._job.is_batch and self._job.allows_requeue

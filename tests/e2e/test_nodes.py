@@ -1,6 +1,7 @@
 """Two nodes without Slurm, each with its own supervisor."""
 
 import os
+import shutil
 import signal
 import sys
 
@@ -90,6 +91,11 @@ def test_on_local_disks_a_checkpoint_that_one_node_lacks_is_passed_over_by_all(t
     assert "training resumes after step 4 from out/checkpoint-4: exact" in first.said
     assert result_in(folders[0])["weights"] == undisturbed_weights()
 
+    shutil.rmtree(folders[1] / "out")
+    for run in finish(start_nodes(folders, training(save_on_each_node=True), ["--resume"])):
+        assert run.status == 2
+        assert "no checkpoint of this run is good on every node" in run.said
+
 
 def test_a_leak_on_one_node_has_all_ranks_save_at_one_step(tmp_path, cgroups):
     ports, job = free_ports(), training(save_strategy="no")
@@ -135,6 +141,13 @@ def test_two_ranks_a_node_under_torchrun_in_a_loop_that_saves_over_one_folder(tm
     assert "out/last had been deleted or overwritten: put back" in first.said
     assert steps_in(tmp_path) == f"{span(1, 8)} {span(5, 12)}"
     assert result_in(tmp_path)["ranks"] == 4
+
+
+def test_accelerates_own_rotation_finds_nothing_of_ours_among_its_checkpoints(tmp_path):
+    job = [harness.JOBS / "loop_job.py", "--shape", "rotating"]
+    for run in finish(start_nodes([tmp_path] * 2, job)):
+        run.ok()
+    assert [path.name for path in (tmp_path / "out").glob("*/*")] == ["checkpoint_2"]
 
 
 def test_a_save_that_only_the_main_process_makes_is_not_resumed(tmp_path):

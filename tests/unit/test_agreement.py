@@ -183,6 +183,9 @@ def test_a_node_continues_only_its_own_part_of_node_0s_run():
     assert follow(runs, LeadersRun("aa", True)) == (runs[0], Choice(True))
     assert follow(runs, LeadersRun("dd", False)) == (None, Choice(False))
     assert "has no journal" in follow(runs, LeadersRun("dd", True))[1].refusal
+    saved = History([Saved(1, "out/checkpoint-4", 0, 4, 2, {}, "boot", mark=(1, 0, 4, 0))])
+    assert "node 0 has no journal" in follow(runs, LeadersRun("dd", False, True), saved)[1].refusal
+    assert follow(runs, LeadersRun("dd", False, False), saved) == (None, Choice(False))
     assert "it lost track" in follow(runs, LeadersRun("cc", True))[1].refusal
 
 

@@ -81,6 +81,11 @@ def test_the_notice_follows_the_measured_save_and_a_guess_spares_a_short_job():
     assert slurm.notice_s(None, 0, 120) < 90
 
 
+def test_a_training_that_ends_in_time_is_not_stopped():
+    assert slurm.finishes_in_time(steps_s=80, longest_step_s=5, save_s=10, left_s=320)
+    assert not slurm.finishes_in_time(steps_s=280, longest_step_s=5, save_s=10, left_s=320)
+
+
 def test_memory_grows_with_the_need_up_to_what_enough_nodes_have():
     assert slurm.mem_flag(slurm.memory_to_ask_for(64 * GIB, GIB)) == "--mem=96G"
     assert slurm.mem_flag(slurm.memory_to_ask_for(64 * GIB, 136 * GIB)) == "--mem=250G"
