@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from safelaunch.host.cgroups import own_cgroup, read_counters
+from safelaunch.host.cgroups import own_cgroup, read_counters, read_text
 from safelaunch.host.slurm import allocation_source, slurm_allocation
 from safelaunch.host.swap import swap_supply, swaps_at_its_limit
 from safelaunch.policy.budget import HOST_SOURCE, Budget
 from safelaunch.sizes import KIB
+
+
+def _zfs_cache_bytes(root: Path) -> int:
+    """ZFS gives its cache back under pressure, but MemAvailable leaves it out."""
+    rows = map(str.split, read_text(root / "proc/spl/kstat/zfs/arcstats").splitlines())
+    sizes = {row[0]: int(row[-1]) for row in rows if row[:1] in (["size"], ["c_min"])}
+    return max(0, sizes.get("size", 0) - sizes.get("c_min", 0))
 
 
 def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list[Budget]:
@@ -16,7 +23,8 @@ def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list
     budgets = []
     meminfo = read_counters(root / "proc/meminfo")
     if "MemAvailable" in meminfo:
-        budgets.append(Budget(meminfo["MemAvailable"] * KIB, HOST_SOURCE))
+        free_bytes = meminfo["MemAvailable"] * KIB + _zfs_cache_bytes(root)
+        budgets.append(Budget(free_bytes, HOST_SOURCE))
     own = own_cgroup(root)
     slurm_job = environ.get("SLURM_JOB_ID")
     for group in own.lineage() if own else ():

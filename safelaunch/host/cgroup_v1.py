@@ -28,6 +28,16 @@ def accounts_for_swap(group: Cgroup) -> bool:
     return (group.path / "memory.memsw.limit_in_bytes").exists()
 
 
+def forbids_swap(group: Cgroup) -> bool:
+    """Where the kernel does not account for swap, this is how Slurm and Docker forbid it."""
+    is_zero = group.read("memory.swappiness") == "0"
+    return (
+        is_zero
+        and not accounts_for_swap(group)
+        and any(each.limit_bytes() for each in group.lineage())
+    )
+
+
 def set_limits(group: Cgroup, limit_bytes: int, swap_bytes: int | None) -> None:
     controller = _controller(group)
     # The limit on RAM and swap together may never be below the one on RAM.
@@ -36,7 +46,7 @@ def set_limits(group: Cgroup, limit_bytes: int, swap_bytes: int | None) -> None:
     controller.limit_in_bytes = limit_bytes
     if swap_bytes is not None and accounts_for_swap(group):
         controller.memsw_limit_in_bytes = limit_bytes + swap_bytes
+    parent = Cgroup(group.version, group.mount, group.path.parent)
+    is_off = (swap_bytes == 0 and not accounts_for_swap(group)) or forbids_swap(parent)
     with suppress(OSError):  # a sandbox's imitation of cgroups may have the limit alone
-        controller.swappiness = (
-            0 if swap_bytes == 0 and not accounts_for_swap(group) else SWAPPINESS
-        )
+        controller.swappiness = 0 if is_off else SWAPPINESS

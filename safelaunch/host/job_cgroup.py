@@ -52,10 +52,10 @@ class JobCgroup:
         """None leaves swap to the limits above us."""
         self._backend.set_limits(self.group, limit_bytes, swap_bytes)
 
-    def kill_as_a_group(self) -> None:
+    def kill_as_a_group(self, is_wanted: bool = True) -> None:
         """Where the kernel can: v2, from Linux 4.19."""
-        if self.group.read("memory.oom.group") == "0":
-            (self.group.path / "memory.oom.group").write_text("1")
+        if self.group.read("memory.oom.group"):
+            (self.group.path / "memory.oom.group").write_text(str(int(is_wanted)))
 
     def join(self) -> None:
         """Move the calling process in."""

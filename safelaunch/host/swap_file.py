@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import shutil
+import stat
 import struct
 import subprocess
 from contextlib import suppress
@@ -32,6 +33,24 @@ def file_system_of(folder: Path) -> str:
 
 def disk_room_bytes(folder: Path) -> int:
     return int(shutil.disk_usage(folder).free * _SHARE_OF_FREE_DISK) // MIB * MIB
+
+
+def unasked_room_bytes(folder: Path, taken_bytes: int = 0) -> int:
+    """For a size that we choose: half of what would be free without our file."""
+    return max(0, shutil.disk_usage(folder).free - taken_bytes) // 2 // MIB * MIB
+
+
+def _open_to_others(folder: Path) -> Path | None:
+    """A folder in which someone else could put a link in our file's place, for mkswap to follow."""
+    trusted = {0, *(int(uid) for uid in [os.environ.get("SUDO_UID", "")] if uid.isdecimal())}
+    for each in (folder, *folder.parents):
+        status = each.stat()
+        writers = stat.S_IWOTH | stat.S_IWGRP * (status.st_gid != 0)
+        if status.st_uid not in trusted or (
+            status.st_mode & writers and not status.st_mode & stat.S_ISVTX
+        ):
+            return each
+    return None
 
 
 def suggested_path(size_bytes: int) -> Path | None:
@@ -109,6 +128,10 @@ def check_place(named: Path, size_bytes: int | None) -> Path:
         raise refusal(
             named,
             f"{path.parent} is on {kind}, and swap needs a local disk with ext4, XFS or btrfs",
+        )
+    if folder := _open_to_others(path.parent):
+        raise refusal(
+            named, f"other users can replace files in {folder}; choose a folder of root's"
         )
     if size_bytes is not None and size_bytes < _LEAST_BYTES:
         raise refusal(named, f"--swap is less than {format_size(_LEAST_BYTES)}")

@@ -10,6 +10,7 @@ SUPERVISOR_MARGIN_BYTES = 16 * MIB
 # Where the job could fill the machine, also enough for sshd, a login shell and their libraries.
 HOST_MARGIN_BYTES = 96 * MIB
 HOST_SOURCE = "the host's free RAM"
+_CAP_SOURCE = "set by --memory-limit"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,14 @@ def user_cap(memory_limit: str | None, machine: Budget) -> Budget | None:
     cap_bytes = parse_size(memory_limit, machine.bytes) if memory_limit else machine.bytes
     if cap_bytes >= machine.bytes:
         return None
-    return Budget(cap_bytes, "set by --memory-limit", machine.swap_bytes)
+    return Budget(cap_bytes, _CAP_SOURCE, machine.swap_bytes)
+
+
+def standing_cap(memory_limit: str | None) -> Budget | None:
+    """A size that is more than is free now still binds once more RAM frees up."""
+    if not memory_limit or memory_limit.endswith("%"):
+        return None
+    return Budget(parse_size(memory_limit), _CAP_SOURCE)
 
 
 def cgroup_limit(headrooms: Sequence[Budget], cap: Budget | None, used_bytes: int) -> Budget | None:
@@ -49,6 +57,7 @@ def next_limit(now: Budget, fitting: Budget, used_bytes: int, *, parent_kills_al
     """
     if fitting.bytes > now.bytes:
         return fitting
-    if parent_kills_all and used_bytes < now.bytes:
-        return Budget(max(fitting.bytes, used_bytes), fitting.source)
+    least_bytes = used_bytes + SUPERVISOR_MARGIN_BYTES  # the job's code needs pages too
+    if parent_kills_all and fitting.source != HOST_SOURCE and least_bytes < now.bytes:
+        return Budget(max(fitting.bytes, least_bytes), fitting.source)
     return now

@@ -9,9 +9,10 @@ from safelaunch.host.budget import kernel_headrooms
 from safelaunch.host.cgroups import Cgroup, read_counters
 from safelaunch.host.job_cgroup import home_cgroup
 from safelaunch.host.swap import swaps_at_its_limit
-from safelaunch.policy.budget import HOST_SOURCE, Budget, cgroup_limit, next_limit
+from safelaunch.policy.budget import HOST_SOURCE, Budget, cgroup_limit, next_limit, standing_cap
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.retry import EARLY_STOP_OFF
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_remedies import SWAP
 from safelaunch.policy.swap_usage import SwapUsage
@@ -40,7 +41,7 @@ class Containment:
     ) -> None:
         """Raises UsageError if the swap file that the user asks for cannot be made."""
         self.budget = self.limit = budget
-        self.cap = cap
+        self.cap = cap or standing_cap(settings.memory_limit)
         self._environ, self._say = environ, say
         self._has_watchdog = settings.watchdog
         first_limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
@@ -88,9 +89,17 @@ class Containment:
         """Whether an OOM kill takes every rank at once, so that their order shows nothing."""
         return self.group is not None and self.group.kills_as_a_group()
 
+    def kill_one_by_one(self) -> None:
+        """As under the plain launcher, where a training can outlive a child that ran away."""
+        if self._cgroup:
+            with suppress(OSError):
+                self._cgroup.kill_as_a_group(False)
+
     def begin_attempt(self, adjustments: Adjustments) -> None:
         """Called while no process of the job runs."""
         self._swap.grant(adjustments.get(SWAP, 0))
+        if EARLY_STOP_OFF in adjustments:
+            self.kill_one_by_one()
         if self._cgroup:
             with suppress(OSError):
                 self._cgroup.clear()

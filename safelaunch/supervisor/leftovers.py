@@ -23,6 +23,7 @@ _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
 _SCRATCH_LIST = "scratch"
 CGROUP_NOTE = "cgroup"
 SWAP_FILE_NOTE = "swap-file"
+_JANITOR = 'trap "" TERM HUP INT USR1 USR2; read -r _ || exec "$@"'
 _MOST_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in 108
 
 
@@ -92,7 +93,7 @@ class Runtime:
         (self.folder / _SCRATCH_LIST).write_bytes(b"\0".join(map(os.fsencode, scratch_parents())))
         # A shell does the waiting, at a tenth of Python's memory. It reads end-of-file if we die.
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", 'read -r _ || exec "$@"', "janitor", sys.executable, "-m", __name__],
+            ["/bin/sh", "-c", _JANITOR, "janitor", sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -101,6 +102,7 @@ class Runtime:
         )
 
     def close(self) -> None:
+        _remove_noted(self.folder)  # whatever could not be removed in its turn
         _remove_runtime_folder(self.folder)
         os.close(self._hold)
         self._janitor.communicate(b"\n")

@@ -22,6 +22,8 @@ from safelaunch.supervisor.timeline import Timeline
 from safelaunch.supervisor.watchdog import Watchdog
 from safelaunch.supervisor.witness import Witness
 
+_CHILD_REMEMBERED_S = 1
+
 
 class Monitor:
     def __init__(
@@ -47,6 +49,9 @@ class Monitor:
         self._roster = roster
         self._desks = desks
         self._adjustments = adjustments
+        self._machinery = machinery
+        self._look_for_child_at_s = 0.0
+        self._is_child_largest = False
         own = None if machinery.containment.group else own_cgroup()
         self._kill_would_take_us = own is not None and any(
             each.kills_as_a_group() for each in own.lineage()
@@ -95,7 +100,24 @@ class Monitor:
         can_retry = self._roster.ranks() and not (
             run.history.stood_back or is_lost_loop or run.settings.retries == 0
         )
-        return bool(can_retry) or self._kill_would_take_us
+        return self._kill_would_take_us or (bool(can_retry) and not self._is_a_childs_doing())
+
+    def _is_a_childs_doing(self) -> bool:
+        """The kernel would kill that program alone, and a script may expect it: a sandbox, say."""
+        now_s = time.monotonic()
+        if now_s >= self._look_for_child_at_s and any(
+            rank.step is not None for rank in self._roster.ranks()
+        ):
+            self._look_for_child_at_s = now_s + _CHILD_REMEMBERED_S
+            pids = (each.pid for each in self._machinery.tree.members())
+            largest = max(
+                pids, key=lambda pid: processes.footprint_of(pid).anonymous_bytes, default=0
+            )
+            is_ranks = largest in (rank.pid for rank in self._roster.ranks())
+            self._is_child_largest = not is_ranks and not processes.is_fork_of_parent(largest)
+            if self._is_child_largest:
+                self._machinery.containment.kill_one_by_one()
+        return self._is_child_largest
 
     def _forecast(self, steps_to_next_chance: int = 0) -> None:
         rescue, board = self._desks.rescue, self._roster.board

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from safelaunch.host.cgroup_v1 import forbids_swap
 from safelaunch.host.job_cgroup import JobCgroup, home_cgroup
 from safelaunch.host.swap import swap_supply, swaps_at_its_limit
 from safelaunch.policy.budget import Budget
@@ -54,14 +55,14 @@ class JobSwap:
         self._attempt_bytes = self.room_bytes()
 
     def _make_file(self, name: str, budget: Budget) -> None:
-        from safelaunch.host.swap_file import disk_room_bytes
+        from safelaunch.host.swap_file import unasked_room_bytes
         from safelaunch.supervisor.swap_file import OwnSwap, check_swap_file
 
         if path := check_swap_file(self._settings):
             size = self._settings.swap
             if not isinstance(size, int):
                 wanted_bytes = self._granted_bytes or starting_swap_bytes(budget.bytes)
-                size = min(wanted_bytes, disk_room_bytes(path.parent))
+                size = min(wanted_bytes, unasked_room_bytes(path.parent))
             leftovers.note(name, leftovers.SWAP_FILE_NOTE, path)
             self._own = OwnSwap(path, size, self._say)
             self._granted_bytes = size
@@ -77,7 +78,7 @@ class JobSwap:
     @cached_property
     def _can_swap(self) -> bool:
         if self._cgroup and self._cgroup.group.version == 1:  # its swappiness is ours to set
-            return True
+            return not forbids_swap(self._above[0])
         if self._is_capped:  # with no cgroup, the kernel knows of no limit to swap at
             return self._cgroup is not None and swaps_at_its_limit(self._cgroup.group)
         limited = (group for group in self._above if group.limit_bytes() is not None)

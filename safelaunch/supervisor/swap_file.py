@@ -35,7 +35,7 @@ class OwnSwap:
         return self._file.size_bytes if self._file else 0
 
     def growth_bytes(self) -> int:
-        return swap_file.disk_room_bytes(self._path.parent) if self._file else 0
+        return swap_file.unasked_room_bytes(self._path.parent, self.size_bytes) if self._file else 0
 
     def grow_by(self, more_bytes: int) -> None:
         """Between attempts only: the kernel cannot resize a file that is in use."""

@@ -147,3 +147,17 @@ time.sleep(1)
 """
     run = harness.safelaunch(["--memory-limit", "1500M", *DIRECT, "-c", script], tmp_path).ok()
     assert "leaving the last 2% below the limit to the job" in run.said
+
+
+def test_a_training_outlives_a_program_of_its_own_that_runs_away(tmp_path, cgroups):
+    script = f"""
+import argparse, subprocess, sys, torch
+argparse.ArgumentParser().add_argument("--resume_from_checkpoint")
+torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+print(subprocess.call([sys.executable, "-c", {STEADY_HOG.format(mib=2000)!r}]))
+sys.exit()
+accelerator.save_state("out")
+"""
+    (tmp_path / "job.py").write_text(script)
+    run = harness.safelaunch(["--memory-limit", "900M", *DIRECT, "job.py"], tmp_path).ok()
+    assert (run.stdout, endings_in(tmp_path)) == ("-9\n", ["success"])

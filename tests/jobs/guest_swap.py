@@ -99,6 +99,8 @@ def a_swap_file_is_refused_where_it_cannot_work():
     for path, kind in {"/dev/shm/s": "tmpfs", "/var/s": "overlay", "/exchange/s": "9p"}.items():
         assert f"is on {kind}, and swap needs a local disk" in refusal(path)
     sh("head -c 1M /dev/zero > /scratch/users; mkswap -q /scratch/users 2>/dev/null")
+    sh("mkdir -m 777 /scratch/open")
+    assert "other users can replace files in /scratch/open" in refusal("/scratch/open/s")
     assert "it exists" in refusal("/scratch/users")
     assert Path("/scratch/users").stat().st_size == MIB
     with cgroup("pod", {"swap.max": 0}) as group:

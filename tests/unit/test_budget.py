@@ -10,6 +10,7 @@ from safelaunch.policy.budget import (
     Budget,
     cgroup_limit,
     next_limit,
+    standing_cap,
     user_cap,
 )
 from safelaunch.sizes import GIB
@@ -53,6 +54,7 @@ MOUNTED_OUTSIDE_THE_NAMESPACE = {
     "sys/fs/cgroup/pod/a/cgroup.procs": f"{os.getpid()}\n",
     "sys/fs/cgroup/pod/memory.max": f"{5 * GIB}\n",
 }
+ZFS = {"proc/spl/kstat/zfs/arcstats": f"name type data\nc_min 4 {4 * GIB}\nsize 4 {24 * GIB}\n"}
 NOT_MOUNTED = {"proc/self/cgroup": "0::/pod\n", "proc/self/mountinfo": ""}
 SWAP = {"proc/meminfo": HOST["proc/meminfo"] + f"SwapTotal: {16 << 20}\nSwapFree: {10 << 20}\n"}
 
@@ -68,6 +70,7 @@ def budget_with(folder, files, environ):
     "files, environ, gib, source",
     [
         ({}, {}, 100, "the host's free RAM"),
+        (ZFS, {}, 120, "the host's free RAM"),
         (V2_SLURM, SLURM, 60, "Slurm job 7's allocation"),
         (HYBRID, {}, 12, "that of cgroup /a"),
         (V1_CONTAINER, {}, 8, "that of cgroup /"),
@@ -112,6 +115,8 @@ def test_the_users_limit_only_ever_lowers_the_budget():
     machine = Budget(10 * GIB, "host")
     assert user_cap("50%", machine).bytes == 5 * GIB
     assert user_cap("11G", machine) is None
+    assert standing_cap("11G").bytes == 11 * GIB
+    assert standing_cap("100%") is None
 
 
 def test_our_limit_counts_what_the_job_already_holds_and_never_passes_the_cap():
@@ -126,7 +131,8 @@ def test_a_bare_host_keeps_room_for_a_login():
 
 
 @pytest.mark.parametrize(
-    "fitting_gib, parent_kills_all, gib", [(9, False, 9), (6, False, 8), (6, True, 6), (4, True, 5)]
+    "fitting_gib, parent_kills_all, gib",
+    [(9, False, 9), (6, False, 8), (6, True, 6), (4, True, 5 + 1 / 64)],
 )
 def test_the_limit_falls_only_to_spare_the_supervisor(fitting_gib, parent_kills_all, gib):
     now, fitting = Budget(8 * GIB, "pod"), Budget(fitting_gib * GIB, "pod")
