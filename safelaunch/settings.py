@@ -186,7 +186,8 @@ def _from_file(path: Path) -> dict[str, object]:
         if name not in FIELDS:
             raise UsageError(f"{path}: unknown setting {key!r}{did_you_mean(name, FIELDS)}")
         if isinstance(value, dict | list) and name.endswith("_remedies"):
-            value = json.dumps(value, default=str, skipkeys=True)
+            as_typed: Any = read_yaml(path, as_text=True)  # they hold arguments for the script
+            value = json.dumps(as_typed[key], default=str, skipkeys=True)
         if isinstance(value, dict | list):
             raise UsageError(f"{path}: {key}: expected one value")
         if value is not None:

@@ -54,15 +54,15 @@ def read_text(path: Path, limit_bytes: int = MAX_CONFIG_BYTES) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def parse_yaml(text: str, name: str) -> object:
+def parse_yaml(text: str, name: str, as_text: bool = False) -> object:
     from safelaunch.job.yaml_loader import load
 
-    return load(text, name)
+    return load(text, name, as_text)
 
 
-def read_yaml(path: Path) -> object:
+def read_yaml(path: Path, as_text: bool = False) -> object:
     """Raises UsageError, naming file, line and cause. An empty file gives None."""
-    return parse_yaml(read_text(path), str(path))
+    return parse_yaml(read_text(path), str(path), as_text)
 
 
 def _check_json_depth(text: str, name: str) -> None:

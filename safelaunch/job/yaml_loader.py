@@ -47,9 +47,18 @@ class _LimitedLoader(yaml.SafeLoader):
             raise UsageError(f"{where}: {node.value!r:.60} is not a valid {kind}") from None
 
 
-def load(text: str, name: str) -> object:
+class _TextLoader(_LimitedLoader):
+    """Leaves `007`, `1.10` and `on` as they were typed."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        is_typed = tag.rpartition(":")[2] in ("bool", "int", "float", "timestamp")
+        return self.DEFAULT_SCALAR_TAG if is_typed else tag
+
+
+def load(text: str, name: str, as_text: bool = False) -> object:
     try:
-        return _LimitedLoader(text, name).get_single_data()
+        return (_TextLoader if as_text else _LimitedLoader)(text, name).get_single_data()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         cause = ", ".join(filter(None, (error.context, error.problem)))

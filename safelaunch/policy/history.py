@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import PurePath
 
 from safelaunch.policy import records
+from safelaunch.policy.causes import Cause
 from safelaunch.policy.own_remedies import OWN_PREFIX
 from safelaunch.policy.records import LOOP_CALL, CallBegan, Record, Saved
 
@@ -32,6 +33,7 @@ class History:
         self.displaced: set[int] = set()  # saves whose folder was written over, or moved
         self.twins: dict[int, str] = {}
         self.script_amends_saves = False
+        self.had_room = False
         self.latest_torn: str | None = None  # where it was moved to
         self.tracker_runs: dict[str, str] = {}
         self.unloadable: set[int] = set()  # saves that failed to load during the latest launch
@@ -83,6 +85,7 @@ class History:
                 self.endings.append(record)
                 self.attempt_ended_s = record.time_s
                 self.adjustments = record.next_adjustments
+                self.had_room &= record.cause != Cause.DISK_FULL  # the user has been told
                 if record.unloadable_save is not None:
                     self.unloadable.add(record.unloadable_save)
             case records.OutputSeen():
@@ -119,6 +122,8 @@ class History:
                 self.displaced = set(record.displaced)
                 self.script_amends_saves = record.script_amends_saves
                 self.latest_torn = record.latest_torn
+            case records.HadRoom():
+                self.had_room = True
             case records.PutBack():
                 self.displaced.discard(record.serial)
             case records.SetAside():

@@ -160,6 +160,10 @@ class Kept(Record, tag="kept", frozen=True):
     twin: str | None  # None: released
 
 
+class HadRoom(Record, tag="had_room", frozen=True):
+    """The disk has had room for a save beside the last one's twin."""
+
+
 class PutBack(Record, tag="put_back", frozen=True):
     serial: int
 
@@ -168,9 +172,7 @@ class SetAside(Record, tag="set_aside", frozen=True):
     path: str
     to: str
     is_disposable: bool  # torn, and nothing in it is older than this run
-    is_leftover: bool = (
-        False  # no checkpoint, but in the way of a script that wants an empty folder
-    )
+    is_leftover: bool = False  # no checkpoint, but a script may want an empty folder
 
 
 class Sampled(Record, tag="sampled", frozen=True):

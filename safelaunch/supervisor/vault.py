@@ -18,7 +18,7 @@ from safelaunch.checkpoints.manifest import (
 from safelaunch.checkpoints.verify import find_checkpoints, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
-from safelaunch.policy.records import Kept, Saved
+from safelaunch.policy.records import HadRoom, Kept, Saved
 
 _ROOM_FOR_A_SAVE = 1.1  # times the size of the last one
 
@@ -129,6 +129,12 @@ class Vault:
             is_superseded = other.call == save.call and other.serial < save.serial
             if other.is_rescue and is_superseded and other.serial not in wanted:
                 self._remove_private(other)
+        if (
+            self._history.twins
+            and not self._history.had_room
+            and self._has_room_for_a_save(Path(save.path))
+        ):
+            self._journal.append(HadRoom())
 
     def _remove_private(self, save: Saved) -> None:
         if self._history.keeps(save.path):
@@ -161,14 +167,17 @@ class Vault:
         shelf.remove_if_empty(slot.parent, slot.parent.parent)
         self._journal.append(Kept(serial, None))
 
+    def _has_room_for_a_save(self, path: Path) -> bool:
+        saves = (self._history.saves[serial] for serial in self._history.twins)
+        sizes = (sum(size for size, _ in save.files.values()) for save in saves)
+        free_bytes = shutil.disk_usage(shelf.nearest_existing(path)).free
+        return free_bytes >= max(sizes, default=0) * _ROOM_FOR_A_SAVE
+
     def make_way(self, path: Path) -> dict[str, Path]:
         """Before a save to `path`. Returns the files that it unlinked there, with their twins."""
         twins = self._history.twins
-        sizes = [
-            sum(size for size, _ in self._history.saves[each].files.values()) for each in twins
-        ]
-        free_bytes = shutil.disk_usage(shelf.nearest_existing(path)).free
-        if sizes and free_bytes < max(sizes) * _ROOM_FOR_A_SAVE:
+        if twins and not self._has_room_for_a_save(path) and not self._history.had_room:
+            # Had there been room before, whatever took it would take the twins' space too.
             self._say("the disk is too full to protect the last good checkpoint during a save")
             for serial in list(twins):
                 self._release(serial)

@@ -21,6 +21,22 @@ def test_format_1_opens_whole():
     assert history.candidates(0)[0].step == 12
 
 
+def test_format_1_opens_whole_with_a_rescue_on_several_nodes():
+    data = FORMAT_1.with_name("journal-format-1-rescue.jsonl").read_bytes()
+    found, damaged_lines = parse(data)
+    assert (len(found), damaged_lines) == (data.count(b"\n"), 0)
+    history = History(found)
+    assert (history.saves[2].is_rescue, history.saves[2].mark) == (True, (1, 2))
+    assert [save.step for save in history.candidates(0)] == [40]
+    assert (history.attempts, history.adjustments) == (2, {"allocator": 128})
+
+
+def test_every_kind_of_record_has_a_fixture():
+    fixtures = FORMAT_1.parent.glob("journal-*.jsonl")
+    kinds = {type(record) for path in fixtures for record in parse(path.read_bytes())[0]}
+    assert kinds == set(records.Record.__subclasses__())
+
+
 def test_a_journal_cut_at_any_byte_keeps_its_whole_lines_and_takes_more(tmp_path):
     lines = FORMAT_1.read_bytes().splitlines(keepends=True)
     data = b"".join(sorted(lines, key=len)[:3])

@@ -145,12 +145,12 @@ def test_own_remedies_are_read_from_the_settings_file(tmp_path):
         "disable_remedies: [prefetch, share-weights]\n"
         "own_remedies:\n"
         "  - {name: short, args: --title 'a b' --length 512, causes: gpu_out_of_memory}\n"
-        "  - {env: {THREADS: 2, FAST: false}, phases: [save]}\n"
+        "  - {env: {THREADS: 007, FAST: off}, phases: [save]}\n"
     )
     settings = resolve_settings({"settings": str(tmp_path / "s.yaml")}, {})
     first, second = settings.own_remedies
     assert first.args == ("--title", "a b", "--length", "512")
-    assert (second.name, dict(second.env)) == ("2", {"THREADS": "2", "FAST": "false"})
+    assert (second.name, dict(second.env)) == ("2", {"THREADS": "007", "FAST": "off"})
     assert (settings.disable_remedies, settings.share_weights) == (
         {"prefetch", "share_weights"},
         "off",

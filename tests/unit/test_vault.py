@@ -118,12 +118,20 @@ def test_without_hard_links_it_says_so_and_still_resumes(run, monkeypatch):
     assert "cannot hard-link checkpoints in out" in run.said[0]
 
 
-def test_on_a_full_disk_the_twin_makes_room_for_the_next_save(run, monkeypatch):
-    old = run.save(4)
+def test_on_a_disk_with_room_for_one_the_twin_makes_room_for_the_next_save(run, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    old = run.save(4)
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 1
     assert "too full" in run.said[0]
+
+
+def test_on_a_disk_that_something_else_has_filled_the_twin_stays(run, monkeypatch):
+    old = run.save(4)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    run.save(8, finishing_ranks=[])
+    shutil.rmtree(old)
+    assert run.resume_point() == old
 
 
 def test_other_files_in_the_folder_that_a_loop_saves_into_stay_where_they_are(run):
