@@ -140,9 +140,8 @@ class Journal:
         if self._replaced is not None:
             os.close(self._replaced)
         self._replaced, self._descriptor, self._ends_mid_line = self._descriptor, descriptor, False
-        with suppress(
-            OSError
-        ):  # or a power loss could bring back the old file, without what follows
+        # Or a power loss could bring back the old file, without what follows.
+        with suppress(OSError):
             folder = os.open(self.folder, os.O_RDONLY)
             try:
                 os.fsync(folder)

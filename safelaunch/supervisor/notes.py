@@ -35,9 +35,8 @@ class NoteDesk:
                 run.outputs.note(Path(message.path))
                 rank.answer(Proceed())
             case TrackerOpens() if rank.phase in (Phase.TRAIN, Phase.EVALUATE, Phase.SAVE):
-                rank.answer(
-                    Proceed()
-                )  # a resumed attempt skips some of these, so none can be matched
+                # A resumed attempt skips some of these, so none can be matched.
+                rank.answer(Proceed())
             case TrackerOpens():
                 place = f"{message.tracker}/{rank.number}/{self._calls.latest_call(rank)}"
                 self._trackers_opened[place] += 1

@@ -62,10 +62,8 @@ class Stopper:
 
     def tick(self, now_s: float) -> None:
         if self.signal == signal.SIGINT and now_s > self._deadline_s:
-            self.signal, self.has_reached_script = (
-                None,
-                False,
-            )  # the script, or its debugger, dealt with it
+            # The script, or its debugger, has dealt with it.
+            self.signal, self.has_reached_script = None, False
         self._shields.tick(
             now_s, are_wanted=self._rescue.is_possible() and not self.has_reached_script
         )

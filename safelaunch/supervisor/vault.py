@@ -35,6 +35,11 @@ def shown_save(save: Saved, path: str) -> str:
     return "the state in which train() ended" if save.is_private else shown(path)
 
 
+def own(found: tuple[Saved, str] | None) -> tuple[Saved, str] | None:
+    """Unless the run only started from it."""
+    return None if found is None or found[0].is_adopted else found
+
+
 class Vault:
     def __init__(self, journal: Journal, say: Callable[[str], None]) -> None:
         self._journal = journal
