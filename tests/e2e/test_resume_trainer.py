@@ -24,6 +24,8 @@ from tests.e2e.support import (
 FAULTS = "load@1 step-10@1 save-12"
 STEPS = f"{span(1, 10)} {span(9, 12)} {span(9, 12)}"
 
+NO_GRACE = ["--grace-period", "0"]  # a job that is held never reaches a save
+
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
@@ -120,7 +122,7 @@ def test_lora_under_torchrun_with_a_damaged_checkpoint(tmp_path):
         harness.free_port(),
         *job,
     ]
-    first = harness.start_safelaunch(command, folder, env={"HOLD": "step-10"})
+    first = harness.start_safelaunch([*NO_GRACE, *command], folder, env={"HOLD": "step-10"})
     first.wait_for(folder / "held-0")
     first.wait_for(folder / "held-1")
     first.process.terminate()
@@ -183,7 +185,7 @@ def test_on_transformers_4(tmp_path, old_python):
 )
 def test_a_job_that_cannot_be_resumed_is_told_so_when_it_starts(tmp_path, arguments, reason):
     job = harness.start_safelaunch(
-        [*DIRECT, *trainer_job(**arguments)], tmp_path, env={"HOLD": "step-1"}
+        [*NO_GRACE, *DIRECT, *trainer_job(**arguments)], tmp_path, env={"HOLD": "step-1"}
     )
     job.wait_for(tmp_path / "held-0")
     assert f"after a sudden kill, a retry would start again: {reason}" in job.stderr()
