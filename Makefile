@@ -2,17 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Before anything that needs it, so that no other package picks the version.
 TORCH := torch==2.13.0
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 OLD_STACK := accelerate==0.27.2 transformers==4.40.2 peft==0.10.0
 
 export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
 
-.PHONY: demo test test-fast soak lint bench
+.PHONY: demo test test-all test-fast soak lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python demo/story.py
 
 test: .venv/has-test .venv-old/has-old-stack
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
+	$(PYTEST) $(addprefix --deselect=,$(shell grep ^tests/ tests/extended.txt))
+
+test-all: .venv/has-test .venv-old/has-old-stack
+	$(PYTEST)
 
 test-fast: .venv/has-test
 	$(BIN)/pytest --quiet tests/unit tests/e2e/test_endings.py

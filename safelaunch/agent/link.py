@@ -75,11 +75,9 @@ class Link:
                 if welcome.slot is not None:
                     self.board = Board(os.path.join(os.path.dirname(path), BOARD_NAME))
                     self.slot = self.board.slot(welcome.slot)
-        return welcome
-
-    def claim_launched_rank(self) -> None:
         if _local_rank() is not None:
             self.claim_rank()
+        return welcome
 
     def close(self) -> None:
         self.board = self.slot = None

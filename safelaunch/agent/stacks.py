@@ -17,4 +17,7 @@ def install(runtime_folder: str) -> None:
         if not faulthandler.is_enabled():
             faulthandler.enable(descriptor, all_threads=False)
 
-    link.on_becoming_a_rank.append(record_crashes)
+    if link.rank_info:
+        record_crashes()
+    else:
+        link.on_becoming_a_rank.append(record_crashes)

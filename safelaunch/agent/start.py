@@ -38,7 +38,6 @@ def start() -> None:
         shield.install()
     with stepping_aside("the ranks' stacks"):
         stacks.install(runtime_folder)
-    link.claim_launched_rank()
     seeds.install(welcome.seed)
     for feature in _FEATURES:
         with stepping_aside(f"the agent's {feature} hooks"):

@@ -76,7 +76,9 @@ def die_while_writing(writes):
 def shared_files():
     paths = {Path(line.split()[-1]) for line in Path("/proc/self/maps").read_text().splitlines()}
     return {
-        path.name: path.stat().st_mtime_ns for path in paths if "safelaunch" in path.parent.name
+        path.name: path.stat().st_mtime_ns
+        for path in paths
+        if "safelaunch" in path.parent.name and path.name != "board"
     }
 
 
