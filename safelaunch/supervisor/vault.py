@@ -137,7 +137,7 @@ class Vault:
         if (
             self._history.twins
             and not self._history.had_room
-            and self._has_room_for_a_save(Path(save.path))
+            and self._saves_that_fit(Path(save.path)) >= _ROOM_FOR_A_SAVE
         ):
             self._journal.append(HadRoom())
 
@@ -172,17 +172,18 @@ class Vault:
         shelf.remove_if_empty(slot.parent, slot.parent.parent)
         self._journal.append(Kept(serial, None))
 
-    def _has_room_for_a_save(self, path: Path) -> bool:
+    def _saves_that_fit(self, path: Path) -> float:
+        """In the free space, beside the twins."""
         saves = (self._history.saves[serial] for serial in self._history.twins)
         sizes = (sum(size for size, _ in save.files.values()) for save in saves)
-        free_bytes = shutil.disk_usage(shelf.nearest_existing(path)).free
-        return free_bytes >= max(sizes, default=0) * _ROOM_FOR_A_SAVE
+        return shutil.disk_usage(shelf.nearest_existing(path)).free / (max(sizes, default=0) or 1)
 
     def make_way(self, path: Path) -> dict[str, Path]:
         """Before a save to `path`. Returns the files that it unlinked there, with their twins."""
         twins = self._history.twins
-        if twins and not self._has_room_for_a_save(path) and not self._history.had_room:
-            # Had there been room before, whatever took it would take the twins' space too.
+        fitting = self._saves_that_fit(path)
+        # Had there been room before, whatever took it would take the twins' space too.
+        if twins and fitting < _ROOM_FOR_A_SAVE <= fitting + 1 and not self._history.had_room:
             self._say("the disk is too full to protect the last good checkpoint during a save")
             for serial in list(twins):
                 self._release(serial)

@@ -119,7 +119,7 @@ def test_without_hard_links_it_says_so_and_still_resumes(run, monkeypatch):
 
 
 def test_on_a_disk_with_room_for_one_the_twin_makes_room_for_the_next_save(run, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
     old = run.save(4)
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 1
@@ -128,10 +128,17 @@ def test_on_a_disk_with_room_for_one_the_twin_makes_room_for_the_next_save(run, 
 
 def test_on_a_disk_that_something_else_has_filled_the_twin_stays(run, monkeypatch):
     old = run.save(4)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
     run.save(8, finishing_ranks=[])
     shutil.rmtree(old)
     assert run.resume_point() == old
+
+
+def test_the_twin_stays_if_the_save_would_not_fit_without_it_either(run, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    old = run.save(4)
+    run.save(8, finishing_ranks=[])
+    assert (old / "model.safetensors").stat().st_nlink == 2
 
 
 def test_other_files_in_the_folder_that_a_loop_saves_into_stay_where_they_are(run):
