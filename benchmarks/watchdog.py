@@ -34,6 +34,23 @@ for batch in torch.utils.data.DataLoader(range(10**6), num_workers=8):
     open("training", "w").close()
     time.sleep(0.5)
 """
+# A model of one weight, so that what we add to a step stands out from the noise of computing.
+BARE_STEPS = """
+import statistics, sys, time
+sys.path.insert(0, sys.argv[1])
+import common, torch, transformers
+times_s = []
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        times_s.append(time.perf_counter())
+        return {"loss": self.weight.sum()}
+arguments = transformers.TrainingArguments(
+    "out", use_cpu=True, max_steps=2000, save_strategy="no", logging_strategy="no",
+    per_device_train_batch_size=1, disable_tqdm=True, report_to=[],
+)
+transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": 0}] * 2000).train()
+print(statistics.quantiles((b - a for a, b in zip(times_s, times_s[1:])), n=10)[0])
+"""
 
 
 def steps_done(folder):
@@ -80,6 +97,17 @@ def step_time(label, command, strain, env=None):
         f"{label}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) "
         f"of a {plain_ms:.1f} ms step"
     )
+
+
+def added_to_a_step():
+    def fast_step_s(command):
+        with tempfile.TemporaryDirectory() as folder:
+            run = harness.run([*command, "-c", BARE_STEPS, harness.JOBS], folder).ok()
+        return float(run.stdout.split()[-1])
+
+    pairs = [(fast_step_s(["python"]), fast_step_s(["safelaunch", *DIRECT])) for _ in range(PAIRS)]
+    plain_us, ours_us = (1e6 * min(side) for side in zip(*pairs, strict=True))
+    print(f"a bare step: {plain_us:.0f} us plain, {ours_us:.0f} us under safelaunch")
 
 
 def supervisor_share(label, wrap):
@@ -138,6 +166,7 @@ def month():
 
 def main():
     leak()
+    added_to_a_step()
     step_time("step time under safelaunch", ["safelaunch", *DIRECT], "pause_ms=20")
     step_time("the allocator remedy", ["python"], "churn=4", {"MALLOC_MMAP_THRESHOLD_": 128 * KIB})
     supervisor_share("with a cgroup", lambda *command: command)
