@@ -3,6 +3,7 @@
 import os
 import queue
 import socket
+import stat
 import statistics
 import struct
 import tempfile
@@ -73,8 +74,11 @@ def tcp_bytes():
     """Received by this process's sockets, so that each byte counts once."""
     total = 0
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as s:
-            info = s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+        with suppress(OSError):
+            if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):  # fromfd would leak its duplicate
+                continue
+            with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as connection:
+                info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
             total += struct.unpack_from("Q", info, _BYTES_RECEIVED_OFFSET)[0]
     return total
 
