@@ -19,7 +19,7 @@ test-all: .venv/has-test .venv-old/has-old-stack
 	$(PYTEST)
 
 test-fast: .venv/has-test
-	$(BIN)/pytest --quiet tests/unit tests/e2e/test_endings.py
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit tests/e2e/test_endings.py
 
 soak: .venv/has-test
 	$(BIN)/python -m tests.soak
