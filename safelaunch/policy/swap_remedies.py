@@ -1,12 +1,10 @@
 """The remedy table's rows for swap."""
 
-from safelaunch.policy.remedy import Remedy, Usage
+from safelaunch.policy.remedy import WORTH_AN_ATTEMPT_BYTES, Remedy, Usage
 from safelaunch.policy.swap import SPIKE_PHASES, swap_for
-from safelaunch.sizes import MIB, format_size
+from safelaunch.sizes import format_size
 
 SWAP = "swap"
-
-_WORTH_AN_ATTEMPT_BYTES = 32 * MIB
 
 
 def _more_swap(usage: Usage) -> int | None:
@@ -14,7 +12,7 @@ def _more_swap(usage: Usage) -> int | None:
     # A kill shows only the least that was missing. Doubling gets there in few attempts.
     more_bytes = max(swap_for(usage.shortfall_bytes), swap.limit_bytes, swap.allowed_bytes)
     next_bytes = min(swap.allowed_bytes + more_bytes, swap.reachable_bytes)
-    return next_bytes if next_bytes >= swap.allowed_bytes + _WORTH_AN_ATTEMPT_BYTES else None
+    return next_bytes if next_bytes >= swap.allowed_bytes + WORTH_AN_ATTEMPT_BYTES else None
 
 
 SWAP_REMEDIES = (

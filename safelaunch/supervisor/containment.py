@@ -49,7 +49,7 @@ class Containment:
         self._cgroup = self._choice.cgroup
         home = home_cgroup()
         self._above = list(home.lineage()) if home else []
-        self._parent_kills_all = any(group.kills_as_a_group() for group in self._above)
+        self.parent_kills_all = any(group.kills_as_a_group() for group in self._above)
         try:
             self._swap = JobSwap(name, settings, cap, budget, self._cgroup, foreseen, say)
         except BaseException:
@@ -120,7 +120,7 @@ class Containment:
                 for free in headrooms
             ]
         fitting = cgroup_limit(headrooms, self.cap, used_bytes) or self.limit
-        return next_limit(self.limit, fitting, used_bytes, parent_kills_all=self._parent_kills_all)
+        return next_limit(self.limit, fitting, used_bytes, parent_kills_all=self.parent_kills_all)
 
     def _set_limits(self, limit: Budget) -> None:
         if self._cgroup:

@@ -7,6 +7,7 @@ from pathlib import Path
 from safelaunch.checkpoints.shelf import nearest_existing
 from safelaunch.host import strain
 from safelaunch.policy import symptoms
+from safelaunch.policy.budget import HOST_SOURCE
 from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, Space
 from safelaunch.policy.hangs import frame_lines
 from safelaunch.policy.outcome import Outcome
@@ -50,7 +51,7 @@ class Inquest:
             largest_rank=self.roster.as_failure(witness.largest_rank)
             if witness.largest_rank
             else None,
-            host_is_the_limit=witness.tightest.limit.source.startswith("the host"),
+            host_is_the_limit=witness.tightest.limit.source == HOST_SOURCE,
             oom_killer=witness.oom_killer() if has_failed else None,
             intervention=intervention,
             shared_memory=witness.shared_memory(),

@@ -3,7 +3,6 @@
 import time
 
 from safelaunch.host import processes
-from safelaunch.host.cgroups import own_cgroup
 from safelaunch.policy import watchdog
 from safelaunch.policy.causes import Cause, Sign
 from safelaunch.policy.diagnose import Diagnosis, Failure
@@ -52,10 +51,8 @@ class Monitor:
         self._machinery = machinery
         self._look_for_child_at_s = 0.0
         self._is_child_largest = False
-        own = None if machinery.containment.group else own_cgroup()
-        self._kill_would_take_us = own is not None and any(
-            each.kills_as_a_group() for each in own.lineage()
-        )
+        containment = machinery.containment
+        self._kill_would_take_us = containment.group is None and containment.parent_kills_all
         desks.rescue.at_loop_save = self._forecast
 
     def tick(self, now_s: float) -> None:
