@@ -1,5 +1,6 @@
 """What the scenarios share. They run as root in the guest, and change the machine at will."""
 
+import glob
 import json
 import os
 import subprocess
@@ -75,9 +76,10 @@ def enter(group):
 
 def leftovers():
     """Anything of a launch's: cgroups, runtime folders, swap files and processes."""
-    found = [*CGROUPS.rglob("safelaunch-*"), *Path("/tmp").glob("guest-temp-*/safelaunch-*")]
-    found += Path("/scratch").glob("*.own")
-    for process in Path("/proc").glob("[0-9]*"):
+    # Unlike pathlib's, these skip a folder that systemd or the janitor removes meanwhile.
+    found = glob.glob(f"{CGROUPS}/**/safelaunch-*", recursive=True)
+    found += glob.glob("/tmp/guest-temp-*/safelaunch-*") + glob.glob("/scratch/*.own")
+    for process in map(Path, glob.glob("/proc/[0-9]*")):
         try:
             found += [process] * (b"GUEST_LAUNCH=1" in (process / "environ").read_bytes())
         except OSError:
