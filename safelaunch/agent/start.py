@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 
-from safelaunch.agent import life, seeds, shield, stacks
+from safelaunch.agent import launcher, life, seeds, shield, stacks
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link, started_by_a_rank
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
@@ -33,6 +33,8 @@ def start() -> None:
     with stepping_aside("ending the ranks with safelaunch"):
         if welcome.lifeline:
             life.die_with_supervisor(welcome.lifeline)
+    if welcome.is_launcher:
+        launcher.spare_the_collector()
     life.report_endings()
     with stepping_aside("saving on a signal"):
         shield.install()

@@ -4,6 +4,7 @@ It runs the real launcher up to the point where that would parse its arguments.
 """
 
 import argparse
+import gc
 import json
 import os
 import runpy
@@ -32,4 +33,5 @@ if __name__ == "__main__":
     sys.path[0] = os.path.dirname(program)
     sys.argv = [program]
     argparse.ArgumentParser.parse_args = _write_flags  # type: ignore[assignment]
+    gc.disable()  # it would only slow the imports
     runpy.run_path(program, run_name="__main__")

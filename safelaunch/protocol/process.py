@@ -18,6 +18,7 @@ class Welcome(Message):
     adjustments: dict[str, int]
     lifeline: str | None  # a FIFO whose only writer is the supervisor
     slot: int | None = None  # on the board
+    is_launcher: bool = False  # accelerate, torchrun or deepspeed, as we started it
 
 
 class RankInfo(Message):

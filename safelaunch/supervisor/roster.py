@@ -83,10 +83,16 @@ class Roster:
             life.slot_index = self._free_slots.pop()
             rank.slot = self.board.slot(life.slot_index)
             rank.slot.clear()
-        lifeline = str(life.lifeline) if life.lifeline else None
         return Welcome(
-            self._seed_for(hello.local_rank), dict(self._adjustments), lifeline, life.slot_index
+            seed=self._seed_for(hello.local_rank),
+            adjustments=dict(self._adjustments),
+            lifeline=str(life.lifeline) if life.lifeline else None,
+            slot=life.slot_index,
+            is_launcher=self._is_launcher(rank),
         )
+
+    def _is_launcher(self, process: Rank) -> bool:
+        return process.pid == self.launcher_pid and not self._launcher_is_the_job
 
     def read_board(self) -> None:
         for rank in self.ranks():
@@ -145,11 +151,7 @@ class Roster:
     def _find_ranks(self) -> list[Rank]:
         ranks = [rank for rank in self._lives if rank.info]
         if not ranks:
-            job = [
-                rank
-                for rank in self._lives
-                if self._launcher_is_the_job or rank.pid != self.launcher_pid
-            ]
+            job = [rank for rank in self._lives if not self._is_launcher(rank)]
             pids = {rank.pid for rank in job}
             ranks = [rank for rank in job if rank.parent_pid not in pids]
         return list({rank.number: rank for rank in ranks}.values())

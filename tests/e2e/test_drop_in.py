@@ -14,9 +14,10 @@ from tests import harness
 from tests.e2e.support import DIRECT
 
 REPORTER = """
-import json, os, sys
+import gc, json, os, sys
 if os.environ.get("RANK", "0") == "0":
-    print(json.dumps({"argv": sys.argv[1:], "path": sys.path, "environ": dict(os.environ)}))
+    seen = {"argv": sys.argv[1:], "path": sys.path, "environ": dict(os.environ)}
+    print(json.dumps(seen | {"collector": [gc.get_threshold(), gc.get_freeze_count()]}))
 """
 OURS = {"PYTHONPATH", "PYTHONHASHSEED"}
 DIFFER_BY_RUN = {"TEST_JOB_MARK", "TMPDIR", "TORCHELASTIC_ERROR_FILE", "TORCHINDUCTOR_CACHE_DIR"}
@@ -41,7 +42,7 @@ def test_the_script_sees_what_it_sees_under_accelerate(tmp_path, flags, script):
     run = harness.safelaunch([*mixed, script, *SCRIPT_ARGS], tmp_path).ok()
     ours = json.loads(run.stdout)
     assert ours["argv"] == plain["argv"] == SCRIPT_ARGS
-    assert ours["path"] == plain["path"]
+    assert (ours["path"], ours["collector"]) == (plain["path"], plain["collector"])
     changed = {name for name, _ in ours["environ"].items() ^ plain["environ"].items()}
     assert {name for name in changed if not name.startswith("SAFELAUNCH_")} - DIFFER_BY_RUN == OURS
     assert len(run.said.splitlines()) <= 3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import psutil
 import pytest
 
+from safelaunch.settings import FIELDS
 from tests import harness
 from tests.e2e.support import DIRECT
 
@@ -214,3 +216,32 @@ def test_bad_input_gets_one_line(tmp_path, args, settings, message):
     run = harness.safelaunch(args, tmp_path)
     assert (run.status, run.stderr.count("\n")) == (2, 1), run.stderr
     assert message in run.stderr
+
+
+def test_the_help_fits_two_screens_and_keeps_its_columns_apart(tmp_path):
+    lines = harness.safelaunch(["--help"], tmp_path).ok().stdout.splitlines()
+    assert len(lines) <= 48
+    assert max(map(len, lines)) <= 100
+    flags = [line for line in lines if line.startswith("  --")]
+    assert len(flags) == len(FIELDS)
+    assert all(re.fullmatch(r"  --\S+( \S+)?  +\S.*", line) for line in flags)
+
+
+def test_only_a_launchers_imports_go_without_the_collector(tmp_path):
+    launcher = tmp_path / "torchrun"
+    launcher.write_text(
+        f"#!{sys.executable}\n"
+        "import argparse, gc\n"
+        "print(gc.get_threshold()[0])\n"
+        "parser = argparse.ArgumentParser()\n"
+        "parser.add_argument('script')\n"
+        "parser.parse_args()\n"
+        "print(gc.get_threshold()[0], gc.isenabled(), gc.get_freeze_count() > 1000)\n"
+    )
+    launcher.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "XDG_CACHE_HOME": tmp_path}
+    usual = harness.run([launcher, launcher], tmp_path).ok().stdout.split()[0]
+    as_launcher = harness.safelaunch(["--launcher=torchrun", launcher], tmp_path, env=env).ok()
+    assert as_launcher.stdout.split() == ["10000000", usual, "True", "True"]
+    as_job = harness.safelaunch(["--launcher=none", launcher, launcher], tmp_path).ok()
+    assert as_job.stdout.split() == [usual, usual, "True", "False"]
