@@ -27,11 +27,11 @@ def _help() -> str:
     rows = [
         (f"{flag_of(name)} {about['value_name']}", about["about"]) for name, about in FIELDS.items()
     ]
-    return "\n".join([_USAGE, *(f"  {flag:<23}{about}" for flag, about in rows)])
+    width = max(len(flag) for flag, _ in rows)
+    return "\n".join([_USAGE, *(f"  {flag:<{width}}  {about}" for flag, about in rows)])
 
 
 def _plan(argv: Sequence[str]) -> int:
-
     from safelaunch.cli.plan import show_plan
     from safelaunch.cli.request import read_request
     from safelaunch.supervisor.swap_hints import swap_hints
