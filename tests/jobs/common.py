@@ -1,5 +1,6 @@
 """What the test jobs share: data, a record of the steps taken, and SIGKILLs at chosen places."""
 
+import atexit
 import gc
 import hashlib
 import json
@@ -15,6 +16,7 @@ for library in ("datasets", "deepspeed", "mlflow", "peft", "wandb"):
     if word not in " ".join([os.path.basename(sys.argv[0]), *sys.argv[1:]]):
         sys.modules[library] = None
 gc.set_threshold(1_000_000)
+atexit.register(gc.freeze)  # or the exit spends a second on collecting
 
 import torch  # noqa: E402
 
