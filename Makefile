@@ -31,12 +31,7 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 bench: .venv/has-test
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.watchdog
-	$(BIN)/python -m benchmarks.loading
-	$(BIN)/python -m benchmarks.engines
-	$(BIN)/python -m benchmarks.nodes
-	$(BIN)/python -m benchmarks.estimate
+	$(BIN)/python -m benchmarks
 
 .PRECIOUS: %/has-torch
 %/has-torch:

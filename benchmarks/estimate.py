@@ -17,6 +17,7 @@ from statistics import median
 
 from benchmarks import estimate_grid as grid
 from benchmarks.estimate_reports import GB, read_reports
+from benchmarks.verdicts import conclude
 from safelaunch.sizes import MIB
 from tests.jobs.plan_models import LLAMA_2_7B, LLAMA_3_405B, write_llama
 
@@ -118,9 +119,12 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as work:
             measure_grid(Path(work))
     with tempfile.TemporaryDirectory() as work:
-        met = [compare_with_grid(Path(work)), compare_with_reports(), time_plan(Path(work))]
-    print("every target is met" if all(met) else "a target is missed")
-    return 0 if all(met) else 1
+        verdicts = [
+            (compare_with_grid(Path(work)), "the error on real runs"),
+            (compare_with_reports(), "the error on public reports"),
+            (time_plan(Path(work)), "the time that plan takes"),
+        ]
+    return conclude(verdicts)
 
 
 if __name__ == "__main__":

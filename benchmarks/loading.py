@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks.verdicts import Verdict, conclude
 from safelaunch.sizes import GIB, MIB, format_size
 from tests import harness
 
@@ -67,7 +68,7 @@ def measure(way: str, size: str, ranks: int, limit_bytes: int | None = None) -> 
     return measured
 
 
-def against_peers(repeats: int) -> list[tuple[bool, str]]:
+def against_peers(repeats: int) -> list[Verdict]:
     ways = ("safelaunch", "plain", "lock")
     rounds = [{way: measure(way, "250M", 4) for way in ways} for _ in range(repeats)]
 
@@ -92,7 +93,7 @@ def against_peers(repeats: int) -> list[tuple[bool, str]]:
     ]
 
 
-def cost_of_a_rank() -> list[tuple[bool, str]]:
+def cost_of_a_rank() -> list[Verdict]:
     """Libraries import more as training starts, so a rank's imports are measured by training 1M."""
     one, eight = measure("safelaunch", "250M", 1), measure("safelaunch", "250M", 8)
     tiny_one, tiny_eight = measure("plain", "1M", 1), measure("plain", "1M", 8)
@@ -106,7 +107,7 @@ def cost_of_a_rank() -> list[tuple[bool, str]]:
     return [(share <= 0.05, text)]
 
 
-def large_model() -> list[tuple[bool, str]]:
+def large_model() -> list[Verdict]:
     limit_bytes = 16 * GIB
     measured = measure("safelaunch", "2.5B", 4, limit_bytes)
     text = (
@@ -133,9 +134,7 @@ def main() -> int:
         *(cost_of_a_rank() if "ranks" in parts else []),
         *(large_model() if "large" in parts else []),
     ]
-    for is_met, text in verdicts:
-        print(f"{'met   ' if is_met else 'MISSED'} {text}")
-    return 0 if all(is_met for is_met, _ in verdicts) else 1
+    return conclude(verdicts)
 
 
 if __name__ == "__main__":

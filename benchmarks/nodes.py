@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.verdicts import conclude
 from safelaunch.peers.council import Council
 from safelaunch.peers.store import Endpoint, allow_many_sockets
 from safelaunch.peers.wire import Meeting
@@ -23,6 +24,8 @@ from tests.e2e.nodes import start_nodes
 
 KILLS = 7
 ROUNDS = 5
+MOST_ADDED_S = 2
+MOST_SPREAD = 1.1  # of the traffic for each node, from 2 nodes to 64
 _BYTES_RECEIVED_OFFSET = 128  # in the kernel's struct tcp_info
 JOB = """
 import os, time
@@ -121,20 +124,25 @@ def traffic(nodes):
 def main():
     pairs = [(restart_s(1), restart_s(2)) for _ in range(KILLS)]
     one_s, two_s = (statistics.median(pair[index][0] for pair in pairs) for index in (0, 1))
-    print(
+    restart = (
         f"from a rank's death to the next attempt: {one_s:.2f} s on one node, {two_s:.2f} s on two "
         f"(worst {max(pair[1][0] for pair in pairs):.2f}); agreement adds {two_s - one_s:.2f} s"
     )
     print(f"the store process holds {pairs[0][1][1] / MIB:.0f} MiB of private memory")
     allow_many_sockets()
+    each_bytes = []
     for nodes in (2, 4, 8, 16, 32, 64):
         size_bytes, time_s = traffic(nodes)
+        each_bytes.append(size_bytes / (nodes - 1))
         print(
             f"{nodes:2} supervisors: {size_bytes / KIB:6.1f} KiB and {time_s:.3f} s for a save and "
-            f"a restart; {size_bytes / (nodes - 1) / KIB:.2f} KiB for each beside node 0",
+            f"a restart; {each_bytes[-1] / KIB:.2f} KiB for each beside node 0",
             flush=True,
         )
-    os._exit(0)  # the simulated nodes' threads are blocked in the store
+    spread = max(each_bytes) / min(each_bytes)
+    linear = f"the traffic for each node varies by x{spread:.2f} (at most {MOST_SPREAD})"
+    status = conclude([(two_s - one_s <= MOST_ADDED_S, restart), (spread <= MOST_SPREAD, linear)])
+    os._exit(status)  # the simulated nodes' threads are blocked in the store
 
 
 if __name__ == "__main__":

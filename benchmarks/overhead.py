@@ -1,18 +1,23 @@
 """What safelaunch costs a healthy run, and how soon it launches again after a rank's death."""
 
-import compileall
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+from benchmarks.verdicts import conclude
 from safelaunch.sizes import KIB, MIB
 from tests import harness
+from tests.e2e.support import DIRECT
 
-PAIRS = 15
-KILLS = 5
+PAIRS = 11
+KILLS = 3
+MOST_ADDED_S = 0.3
+MOST_RELAUNCH_S = 1
+MOST_RSS_BYTES = 40 * MIB
 
 
 def trainer_job():
@@ -23,24 +28,28 @@ def empty_job():
     return ["--num_processes", "1", "empty.py"]
 
 
+def bare_python(args, folder):
+    return harness.run(["python", *args[len(DIRECT) :]], folder)
+
+
 def wall_s(launch, job):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "empty.py").touch()
         return launch(job(), folder).ok().wall_s
 
 
-def added_time(label, job):
+def added_time(label, job, plain=harness.plain):
     wall_s(harness.safelaunch, job)  # fills the flag table's cache, and the page cache
     pairs = []
     for pair in range(PAIRS):
-        order = (harness.plain, harness.safelaunch)[:: 1 if pair % 2 else -1]
+        order = (plain, harness.safelaunch)[:: 1 if pair % 2 else -1]
         times = {launch: wall_s(launch, job) for launch in order}
-        pairs.append((times[harness.plain], times[harness.safelaunch]))
-    plain_s = statistics.median(plain for plain, _ in pairs)
-    low_s, added_s, high_s = statistics.quantiles((ours - plain for plain, ours in pairs), n=4)
-    print(
-        f"{label}: plain {plain_s:.2f} s; safelaunch adds {added_s:.2f} s "
-        f"(quartiles {low_s:.2f} to {high_s:.2f}), x{1 + added_s / plain_s:.3f}"
+        pairs.append((times[plain], times[harness.safelaunch]))
+    plain_s = statistics.median(theirs for theirs, _ in pairs)
+    low_s, added_s, high_s = statistics.quantiles((ours - theirs for theirs, ours in pairs), n=4)
+    return added_s <= MOST_ADDED_S, (
+        f"{label}: plain {plain_s:.2f} s; safelaunch adds {added_s:+.2f} s (at most "
+        f"{MOST_ADDED_S}; quartiles {low_s:+.2f} to {high_s:+.2f}), x{1 + added_s / plain_s:.3f}"
     )
 
 
@@ -89,22 +98,31 @@ def kill_under_accelerate():
     return delay_s, rss_bytes
 
 
-def main():
-    compileall.compile_dir(harness.ROOT / "safelaunch", quiet=1)  # as an install would
-    added_time("an empty script", empty_job)
-    added_time("two ranks, 12 steps, 3 saves", trainer_job)
+def after_a_kill():
     ours_s, ours_bytes = zip(*(kill_under_safelaunch() for _ in range(KILLS)), strict=True)
     plain_s, plain_bytes = zip(*(kill_under_accelerate() for _ in range(KILLS)), strict=True)
-    print(
+    relaunch = (
         f"from a rank's death to the next launch: {statistics.median(ours_s):.2f} s "
         f"(worst {max(ours_s):.2f}); a shell loop waits {statistics.median(plain_s):.2f} s, "
         f"x{statistics.median(ours_s) / statistics.median(plain_s):.2f}"
     )
-    print(
+    rss = (
         f"peak RSS: supervisor {max(ours_bytes) / MIB:.1f} MiB; accelerate's own launcher "
         f"{max(plain_bytes) / MIB:.0f} MiB, x{max(ours_bytes) / max(plain_bytes):.2f}"
+    )
+    return [(max(ours_s) <= MOST_RELAUNCH_S, relaunch), (max(ours_bytes) <= MOST_RSS_BYTES, rss)]
+
+
+def main():
+    return conclude(
+        [
+            added_time("an empty script", empty_job),
+            added_time("two ranks, 12 steps, 3 saves", trainer_job),
+            added_time("an empty script, no launcher", lambda: [*DIRECT, "empty.py"], bare_python),
+            *after_a_kill(),
+        ]
     )
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

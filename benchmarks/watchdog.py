@@ -11,18 +11,22 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.verdicts import conclude
 from safelaunch.journal import Journal
 from safelaunch.policy import records
 from safelaunch.policy.trend import Trend
 from safelaunch.sizes import GIB, KIB, MIB
 from tests import harness
-from tests.e2e.support import DIRECT, in_private_mounts, strain_job
+from tests.e2e.support import DIRECT, in_private_mounts, shell_loop, strain_job
 
 PAIRS = 5
 LEAKY_STEPS = 90
 SHELL_TRIES = 5
 WATCHED_S = 20
 DAY_S = 86_400
+MOST_SHARE = 0.01  # of a step, and of a core
+MOST_JOURNAL_BYTES = 2 * MIB
+MOST_GROWTH_BYTES = 256 * KIB  # over the month: under 1% of the supervisor's RSS
 CROWD = """
 import time, torch
 torch.distributed.init_process_group("gloo")
@@ -62,50 +66,55 @@ def leak():
     with tempfile.TemporaryDirectory() as folder:
         limit_bytes = harness.run([sys.executable, *job], folder).ok().peak_bytes + 400 * MIB
     options = {"env": {"STRAIN": "leak=12 pause_ms=30"}, "limit_bytes": limit_bytes}
-    loop = ["sh", "-c", f'for _ in $(seq {SHELL_TRIES}); do "$@" && exit; done; exit 1', "sh"]
-    for label, command in (
-        ("safelaunch", ["safelaunch", *DIRECT]),
-        ("a shell loop", [*loop, "python"]),
-    ):
+    ways = {
+        "safelaunch": ["safelaunch", *DIRECT],
+        "a shell loop": [*shell_loop(SHELL_TRIES), "python"],
+    }
+    costs = {}
+    for label, command in ways.items():
         with tempfile.TemporaryDirectory() as folder:
             run = harness.run([*command, *job], folder, **options)
+            costs[label] = (run.status, steps_done(folder), run.oom_kills)
             ending = "never finishes" if run.status else "finishes"
             print(
                 f"a leak of {LEAKY_STEPS} steps under {label}: {ending}, after "
                 f"{steps_done(folder)} steps; OOM kills in the allocation: {run.oom_kills}"
             )
+    return costs["safelaunch"] == (0, LEAKY_STEPS, 0), "the leak costs no step and no OOM kill"
 
 
-def median_step_s(command, env):
+def fast_step_s(command, env):
+    """The fastest decile, which other work on the machine disturbs least."""
     with tempfile.TemporaryDirectory() as folder:
-        job = strain_job(max_steps=300, save_strategy="no", logging_steps=1000)
+        job = strain_job(max_steps=100, save_strategy="no", logging_steps=1000)
         harness.run([*command, *job], folder, env=env).ok()
-        return statistics.median(json.loads(Path(folder, "step-times.json").read_text()))
+        times_s = json.loads(Path(folder, "step-times.json").read_text())
+    return statistics.quantiles(times_s, n=10)[0]
 
 
 def step_time(label, command, strain, env=None):
-    """Beside plain Python, in alternating pairs."""
+    """Beside plain Python, in alternating pairs. Returns the ratio of the best runs, and a line."""
     plain = {"STRAIN": f"time {strain}"}
     sides = [(["python"], plain), (command, plain | (env or {}))]
     pairs = []
     for pair in range(PAIRS):
         order = 1 if pair % 2 else -1
-        pairs.append([median_step_s(*side) for side in sides[::order]][::order])
+        pairs.append([fast_step_s(*side) for side in sides[::order]][::order])
     ratios = sorted(ours / plain for plain, ours in pairs)
-    plain_ms = 1000 * statistics.median(plain for plain, _ in pairs)
-    print(
-        f"{label}: x{statistics.median(ratios):.3f} ({ratios[0]:.3f} to {ratios[-1]:.3f}) "
-        f"of a {plain_ms:.1f} ms step"
+    plain_s, ours_s = map(min, zip(*pairs, strict=True))
+    return ours_s / plain_s, (
+        f"{label}: x{ours_s / plain_s:.3f} of a {1000 * plain_s:.1f} ms step "
+        f"(pairs: {ratios[0]:.3f} to {ratios[-1]:.3f})"
     )
 
 
 def added_to_a_step():
-    def fast_step_s(command):
+    def bare_step_s(command):
         with tempfile.TemporaryDirectory() as folder:
             run = harness.run([*command, "-c", BARE_STEPS, harness.JOBS], folder).ok()
         return float(run.stdout.split()[-1])
 
-    pairs = [(fast_step_s(["python"]), fast_step_s(["safelaunch", *DIRECT])) for _ in range(PAIRS)]
+    pairs = [(bare_step_s(["python"]), bare_step_s(["safelaunch", *DIRECT])) for _ in range(PAIRS)]
     plain_us, ours_us = (1e6 * min(side) for side in zip(*pairs, strict=True))
     print(f"a bare step: {plain_us:.0f} us plain, {ours_us:.0f} us under safelaunch")
 
@@ -120,8 +129,9 @@ def supervisor_share(label, wrap):
         before_s = sum(supervisor.cpu_times()[:2])
         time.sleep(WATCHED_S)
         share = (sum(supervisor.cpu_times()[:2]) - before_s) / WATCHED_S
-        print(f"the supervisor, {label}, over {count} processes: {share:.2%} of a core")
         job.close()
+    text = f"the supervisor, {label}, over {count} processes: {share:.2%} of a core"
+    return share <= MOST_SHARE, text
 
 
 def month():
@@ -159,21 +169,35 @@ def month():
             held_bytes[third] = max(held_bytes.get(third, 0), tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         journal.close()
-    for label, sizes in (("the journal", most_bytes), ("the supervisor's records", held_bytes)):
+
+    def line(label, sizes):
         shown = ", ".join(f"{size // KIB} KiB" for size in sizes.values())
-        print(f"{label}, at most, in each 10 days of a month: {shown}")
+        return f"{label}, at most, in each 10 days of a month: {shown}"
+
+    growth_bytes = held_bytes[2] - held_bytes[0]
+    return [
+        (max(most_bytes.values()) <= MOST_JOURNAL_BYTES, line("the journal", most_bytes)),
+        (growth_bytes <= MOST_GROWTH_BYTES, line("the records in memory", held_bytes)),
+    ]
 
 
 def main():
-    leak()
+    leaking = leak()
     added_to_a_step()
-    step_time("step time under safelaunch", ["safelaunch", *DIRECT], "pause_ms=20")
-    step_time("the allocator remedy", ["python"], "churn=4", {"MALLOC_MMAP_THRESHOLD_": 128 * KIB})
-    supervisor_share("with a cgroup", lambda *command: command)
+    allocator = {"MALLOC_MMAP_THRESHOLD_": 128 * KIB}
+    print(step_time("the allocator remedy", ["python"], "churn=4", allocator)[1])
+    ratio, text = step_time("step time under safelaunch", ["safelaunch", *DIRECT], "pause_ms=20")
     hide = "mount -t tmpfs -o ro none /sys/fs/cgroup"
-    supervisor_share("with no cgroup", lambda *command: in_private_mounts(hide, *command))
-    month()
+    return conclude(
+        [
+            leaking,
+            (ratio <= 1 + MOST_SHARE, text),
+            supervisor_share("with a cgroup", lambda *command: command),
+            supervisor_share("with no cgroup", lambda *command: in_private_mounts(hide, *command)),
+            *month(),
+        ]
+    )
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -33,6 +33,11 @@ def in_private_mounts(setup, *command):
     return [*unshare, "sh", "-c", f'{setup} && exec "$@"', "sh", *command]
 
 
+def shell_loop(tries):
+    """Runs the command that follows until it succeeds."""
+    return ["sh", "-c", f'for _ in $(seq {tries}); do "$@" && exit; done; exit 1', "sh"]
+
+
 def made(folder):
     folder.mkdir(exist_ok=True)
     return folder

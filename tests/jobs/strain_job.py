@@ -98,6 +98,10 @@ class Strain(transformers.TrainerCallback):
 
     def on_step_begin(self, args, state, control, **kwargs):
         step = state.global_step + 1
+        common.fault(f"step-{step}")
+        if "clock" in strain and common.RANK == 0:
+            with open("clock", "a") as clock:
+                print(os.getpid(), step, time.time(), file=clock)
         time.sleep(strain.get("pause_ms", 0) / 1000)  # stands for waiting on a GPU
         step_times_s.append(time.perf_counter())
         for _ in range(8 * ("churn" in strain)):  # as a collator or an offloaded optimizer does
@@ -200,7 +204,10 @@ trainer = transformers.Trainer(
     eval_dataset=common.rows(4, seed=1),
     callbacks=[Strain()],
 )
-trainer.train()
+if "save-" in os.environ.get("FAULTS", ""):
+    common.tear_saves(lambda: trainer.state.global_step)
+resumes = "resume" in strain and os.path.isdir("out")
+trainer.train(transformers.trainer_utils.get_last_checkpoint("out") if resumes else None)
 assert trainer.is_deepspeed_enabled == ("deepspeed" in arguments)
 trainer.save_model()
 if "time" in strain:
