@@ -11,10 +11,11 @@ from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
 from safelaunch.host.slurm import Controller, number_in, own_step
 from safelaunch.policy.continuation import variable_marks
+from safelaunch.policy.ending import Ending
 from safelaunch.policy.job import Job
 from safelaunch.policy.script import ScriptHints
 from safelaunch.policy.stamps import without_stamps
-from safelaunch.supervisor.nodes import Ending, Nodes
+from safelaunch.supervisor.nodes import Nodes
 
 if TYPE_CHECKING:
     from safelaunch.supervisor.time_limit import TimeLimit

@@ -13,6 +13,7 @@ from safelaunch.cli.request import Request
 from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, UsageError
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.causes import Cause
+from safelaunch.policy.ending import Ending, LaunchOverError
 from safelaunch.policy.job import Job
 from safelaunch.policy.records import Estimated, LaunchEnded
 from safelaunch.policy.script import ScriptHints
@@ -24,7 +25,6 @@ from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.invocation import launcher_argv
 from safelaunch.supervisor.leftovers import Runtime, sweep
 from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.nodes import Ending, LaunchOverError
 from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.run import Supervisor

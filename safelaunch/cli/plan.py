@@ -9,10 +9,10 @@ from safelaunch.errors import EXIT_REFUSED
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate.advice import space_warnings
 from safelaunch.policy.estimate.amounts import load_dtype, trainable_parameters
-from safelaunch.policy.estimate.forecast import Forecast
+from safelaunch.policy.estimate.forecast import Forecast, Measured
 from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import Measured, Plan, make_plan, ways_out
+from safelaunch.policy.plan import Plan, make_plan, ways_out
 from safelaunch.policy.remedies import describe
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_forecast import foreseen_spike

@@ -7,8 +7,9 @@ from safelaunch.policy.estimate.amounts import is_dtype_known, load_dtype, train
 from safelaunch.policy.estimate.forecast import Forecast, PhaseForecast
 from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import PHASE_CLAUSES, Plan, format_count, refusal_lines, ways_out
+from safelaunch.policy.plan import Plan, refusal_lines, ways_out
 from safelaunch.policy.remedies import describe
+from safelaunch.policy.wording import PHASE_CLAUSES, format_count
 from safelaunch.protocol import Phase
 from safelaunch.sizes import format_size
 

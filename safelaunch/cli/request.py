@@ -15,9 +15,9 @@ from safelaunch.job.script_hints import check_script_exists, read_hints
 from safelaunch.job.split import split_command
 from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.budget import Budget, user_cap
-from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.estimate.forecast import Measured
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import Measured
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings, resolve_settings
 from safelaunch.supervisor.runs import key_of

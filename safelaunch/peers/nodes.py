@@ -26,11 +26,12 @@ from safelaunch.policy.agreement import (
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.continuation import LeadersRun
 from safelaunch.policy.diagnose import Diagnosis, Failure
+from safelaunch.policy.ending import Ending, LaunchOverError
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Joined
 from safelaunch.policy.remedy import Change
 from safelaunch.policy.retry import Decision
-from safelaunch.supervisor.nodes import Action, Ending, LaunchOverError
+from safelaunch.supervisor.nodes import Action
 from safelaunch.supervisor.state_folder import serial_of
 
 _TERMINATING = {signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}

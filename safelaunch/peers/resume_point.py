@@ -8,7 +8,7 @@ from safelaunch.peers.saves import marker_folder, remove_markers_in
 from safelaunch.policy.agreement import Mark, Newest, OfferT, Ready
 from safelaunch.policy.records import CallEnded, PassedOver, Saved
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.vault import shown_save
+from safelaunch.supervisor.naming import shown_save
 
 _SAVED_WITHOUT_THE_OTHERS = (1 << 62,)  # above every real mark, so that it is passed over
 

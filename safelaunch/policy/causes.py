@@ -23,6 +23,9 @@ class Cause:
     DIFFERENT_JOB = "different_job"
 
 
+MEMORY_CAUSES = (Cause.OUT_OF_MEMORY, Cause.RESCUED)
+
+
 class Sign:
     """How we know that memory ran out, or was about to."""
 

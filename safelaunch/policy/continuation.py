@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.causes import Cause
 from safelaunch.policy.history import History
 from safelaunch.policy.records import FORMAT_VERSION, Launched
 from safelaunch.policy.stamps import without_stamps

@@ -20,18 +20,6 @@ from safelaunch.policy.causes import Cause, Sign
 from safelaunch.protocol.rescue import RESCUE_FEATURE
 from safelaunch.sizes import MIB
 
-__all__ = [
-    "Cause",
-    "Diagnosis",
-    "Evidence",
-    "Failure",
-    "Space",
-    "cause_of_stop",
-    "diagnose",
-    "signal_of",
-    "was_killed",
-]
-
 # A killed rank's peers fail within moments, and may be heard first. A launcher's own SIGKILL
 # for ranks that will not stop comes much later: 5 s at the earliest.
 SAME_FAILURE_S = 2.0

@@ -1,18 +1,57 @@
-"""Whether a finished `train()` call's state is worth a checkpoint of our own."""
+"""What an attempt's outcome on one node means for the whole job."""
 
-from safelaunch.policy.budget import Budget
+from dataclasses import dataclass
 
-# The script's own final save, or a merged model, must still find room on the disk.
-_DISK_NEEDED_PER_STATE = 3
+from safelaunch.errors import SafelaunchError
+from safelaunch.policy import symptoms
+from safelaunch.policy.causes import MEMORY_CAUSES, Cause
+from safelaunch.policy.outcome import Outcome
+from safelaunch.policy.retry import RETRIED_CAUSES
+from safelaunch.policy.slurm import is_slurms
+from safelaunch.policy.verdicts import explain
 
 
-def is_memory_tight(peak_bytes: int, budget: Budget, ran_out_before: bool) -> bool:
-    """A merge or a final save can hold a second copy of everything."""
-    return ran_out_before or 2 * peak_bytes > budget.bytes
+@dataclass(frozen=True)
+class Ending:
+    """How an attempt or a launch ended, the same on every node."""
+
+    cause: str
+    exit_status: int
+    lines: tuple[str, ...] = ()
+    signal: int | None = None
+    is_ours: bool = True  # it happened on this node
+    advice: tuple[str, ...] = ()
+    shortfall_bytes: int | None = None  # where more of Slurm's memory would help
+    is_clean: bool = False  # a success in which no rank failed, unlike some of `train.py | tee`
+    has_progressed: bool = False  # the launch has left a newer checkpoint
+    is_resumable: bool = True
 
 
-def can_save_end_state(
-    *, has_checkpoint: bool, died_saving_it: bool, state_bytes: int, free_disk_bytes: int
-) -> bool:
-    has_room = free_disk_bytes >= _DISK_NEEDED_PER_STATE * state_bytes
-    return has_room and not has_checkpoint and not died_saving_it
+class LaunchOverError(SafelaunchError):
+    """The launch ends at once on every node, with no look at the disks."""
+
+    def __init__(self, ending: Ending) -> None:
+        super().__init__("\n".join(ending.lines))
+        self.ending = ending
+        self.exit_status = ending.exit_status
+
+
+def ending_of(outcome: Outcome) -> Ending:
+    cause, stop_signal = outcome.diagnosis.cause, outcome.diagnosis.signal
+    is_clean = cause == Cause.SUCCESS and not outcome.evidence.failures
+    lines = tuple(explain(outcome))
+    return Ending(cause, outcome.exit_status, lines, stop_signal, is_clean=is_clean)
+
+
+def has_last_words(outcome: Outcome, nodes: int) -> bool:
+    """Whether what is left of the job gets time to end by itself."""
+    blamed = outcome.diagnosis.blamed
+    if nodes > 1 and blamed and symptoms.tells_of_lost_peer(blamed.exception):
+        return False
+    return outcome.diagnosis.cause not in RETRIED_CAUSES and not outcome.evidence.intervention
+
+
+def slurm_shortfall_bytes(cause: str, outcome: Outcome) -> int | None:
+    """None unless a larger allocation would help."""
+    needs_more = cause in MEMORY_CAUSES and is_slurms(outcome.limit)
+    return outcome.usage.shortfall_bytes if needs_more else None

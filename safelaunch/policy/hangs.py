@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from safelaunch.policy.wording import name_ranks
 from safelaunch.sizes import KIB
 
 Stack = tuple[str, ...]  # innermost frame first, each as `file:line in function`
@@ -75,10 +76,6 @@ def odd_ones_out(stacks: Mapping[int, Stack]) -> list[int]:
         return sorted(stacks.keys() - majority)
     absent = [rank for rank, stack in sorted(stacks.items()) if not _is_waiting_for_others(stack)]
     return absent if len(absent) < len(stacks) else []
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def frame_lines(stack: Stack) -> list[str]:

@@ -1,7 +1,8 @@
 """The remedy table's rows for data loaders and data preparation."""
 
 from safelaunch.policy.causes import Cause
-from safelaunch.policy.remedy import AFTER_LOADING, ALL_PHASES, Remedy, Usage, plural
+from safelaunch.policy.remedy import AFTER_LOADING, ALL_PHASES, Remedy, Usage
+from safelaunch.policy.wording import plural
 from safelaunch.protocol import Phase
 
 PREFETCH = "prefetch"

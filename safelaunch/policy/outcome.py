@@ -1,4 +1,4 @@
-"""How an attempt ended."""
+"""How an attempt ended on this node."""
 
 import signal
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from safelaunch.errors import EXIT_OUT_OF_MEMORY, EXIT_STALLED, EXIT_UNFINISHED, EXIT_USAGE
 from safelaunch.policy.budget import Budget
-from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.diagnose import Diagnosis, Evidence
 from safelaunch.policy.remedy import Usage
 
 _EXIT_STATUSES = {
@@ -32,7 +33,7 @@ class Outcome:
     limit: Budget  # the tightest one at the end
     model_folder: str | None = None
     refusal: str = ""
-    first_ceiling_bytes: int = 0  # what the job could have had when the attempt began
+    first_limit_bytes: int = 0  # what the job could have had when the attempt began
     lasted_s: float = 0.0
     saved_step: int | None = None  # at which all ranks saved and stopped
     growth_bytes_per_step: float = 0.0

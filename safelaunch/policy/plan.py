@@ -10,31 +10,13 @@ from safelaunch.policy.estimate import advice, weights
 from safelaunch.policy.estimate.amounts import Amounts
 from safelaunch.policy.estimate.forecast import Forecast, Measured, forecast
 from safelaunch.policy.job import Job
+from safelaunch.policy.loader_remedies import LOADER_WORKERS, PREFETCH
 from safelaunch.policy.loading import Demand, wants_sharing
-from safelaunch.policy.remedies import CONCURRENT_LOADS, LOADER_WORKERS, PREFETCH, SHARE_WEIGHTS
+from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
+from safelaunch.policy.wording import PHASE_CLAUSES, format_count
 from safelaunch.protocol import Phase
 from safelaunch.sizes import GIB, format_size
 
-__all__ = [
-    "PHASE_CLAUSES",
-    "Measured",
-    "Plan",
-    "format_count",
-    "make_plan",
-    "refusal_lines",
-    "ways_out",
-]
-
-PHASE_CLAUSES = {
-    Phase.DATA: "while preparing data",
-    Phase.LOAD: "while loading",
-    Phase.SETUP: "while setting up",
-    Phase.RESUME: "while resuming",
-    Phase.TRAIN: "while training",
-    Phase.EVALUATE: "while evaluating",
-    Phase.SAVE: "while saving",
-    Phase.FINAL: "at the final save",
-}
 # A remedy that cannot make a phase fit is still worth applying if it saves this much of the budget.
 _WORTHWHILE_SHARE = 0.01
 # A job that was killed at its limit measured that limit, give or take what else ran beside it.
@@ -166,13 +148,6 @@ def ways_out(plan: Plan) -> list[str]:
     # Where only a measurement says that it does not fit, the estimate cannot say what would.
     others = [] if fits(plan.job) else advice.ways_out(plan.job, fits)
     return [f"ask for {plan.request_gib} GiB", *others]
-
-
-def format_count(count: float) -> str:
-    for unit, size in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
-        if count >= size * 0.9995:
-            return f"{count / size:.3g}{unit}"
-    return f"{count:.0f}"
 
 
 def refusal_lines(plan: Plan) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 LOOP_CALL = -1  # stands for a hand-written loop, where others count `Trainer.train()` calls
@@ -179,7 +179,7 @@ class Sampled(Record, tag="sampled", frozen=True):
     """The highest use of memory since the last of these."""
 
     used_bytes: int
-    ceiling_bytes: int
+    limit_bytes: int = field(name="ceiling_bytes")
     phase: str
     step: int | None = None
     bytes_by_rank: dict[int, int] = {}  # resident and anonymous, without the rank's workers

@@ -7,9 +7,7 @@ from safelaunch.policy.engine_remedies import ENGINE_REMEDIES
 from safelaunch.policy.loader_remedies import (
     DRAW_ALTERING_LOADER_REMEDIES,
     HARMLESS_LOADER_REMEDIES,
-    LOADER_WORKERS,
     OPT_IN_LOADER_REMEDIES,
-    PREFETCH,
 )
 from safelaunch.policy.own_remedies import OwnRemedy
 from safelaunch.policy.remedy import (
@@ -19,22 +17,11 @@ from safelaunch.policy.remedy import (
     Change,
     Remedy,
     Usage,
-    plural,
 )
 from safelaunch.policy.swap_remedies import SWAP_REMEDIES
 from safelaunch.policy.tuning_remedies import MICRO_BATCH_REMEDY, TUNING_REMEDIES
+from safelaunch.policy.wording import plural
 from safelaunch.protocol import Phase
-
-__all__ = [
-    "CONCURRENT_LOADS",
-    "LOADER_WORKERS",
-    "PREFETCH",
-    "REMEDIES",
-    "SHARE_WEIGHTS",
-    "Table",
-    "describe",
-    "merged",
-]
 
 SHARE_WEIGHTS = "share_weights"
 CONCURRENT_LOADS = "concurrent_loads"

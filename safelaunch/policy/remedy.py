@@ -65,7 +65,3 @@ class Change:
     name: str
     value: int
     text: str
-
-
-def plural(count: int, noun: str, ending: str = "s") -> str:
-    return f"{count} {noun}{'' if count == 1 else ending}"

@@ -107,12 +107,10 @@ def decide(situation: Situation) -> Decision:
     return Decision(retry=True, changes=changes, delay_s=_BACK_OFF_S[repeats] * is_fast_repeat)
 
 
-def bytes_to_wait_for(
-    first_ceiling_bytes: int, last_ceiling_bytes: int, peak_bytes: int
-) -> int | None:
+def bytes_to_wait_for(first_limit_bytes: int, last_limit_bytes: int, peak_bytes: int) -> int | None:
     """How much must be free again, if another program took RAM that the attempt began with."""
-    if last_ceiling_bytes > first_ceiling_bytes * (1 - _TAKEN_SHARE):
+    if last_limit_bytes > first_limit_bytes * (1 - _TAKEN_SHARE):
         return None
     return int(
-        min(first_ceiling_bytes * (1 - _TAKEN_SHARE / 2), 2 * max(peak_bytes, last_ceiling_bytes))
+        min(first_limit_bytes * (1 - _TAKEN_SHARE / 2), 2 * max(peak_bytes, last_limit_bytes))
     )

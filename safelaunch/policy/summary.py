@@ -8,8 +8,8 @@ from safelaunch.policy import records
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.history import History
 from safelaunch.policy.records import FORMAT_VERSION, Record, Sampled
-from safelaunch.policy.remedy import plural
 from safelaunch.policy.summary_attempts import RUNNING, UNKNOWN, AttemptSummary, attempts_of
+from safelaunch.policy.wording import plural
 
 _SILENT_AT_MOST_S = 150  # a live attempt journals its memory at least once a minute
 _CLOCK_SKEW_S = 60

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from safelaunch.policy.causes import Cause
+from safelaunch.policy.causes import MEMORY_CAUSES, Cause
 from safelaunch.policy.own_remedies import OWN_PREFIX
 from safelaunch.policy.remedies import describe
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.slurm import memory_to_ask_for
-from safelaunch.policy.summary_attempts import MEMORY_CAUSES, AttemptSummary
+from safelaunch.policy.summary_attempts import AttemptSummary
 from safelaunch.sizes import GIB, KIB, MIB, format_size
 
 _MARGIN = 1.2  # for page cache, and for peaks that differ from run to run

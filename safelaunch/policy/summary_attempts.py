@@ -12,7 +12,6 @@ from safelaunch.protocol import Phase
 
 RUNNING = "running"  # in place of a cause or an outcome
 UNKNOWN = "unknown"  # the record of the ending is damaged
-MEMORY_CAUSES = (Cause.OUT_OF_MEMORY, Cause.RESCUED)
 _BEFORE_ANY_STEP = (Phase.DATA, Phase.LOAD, Phase.SETUP, Phase.RESUME)
 
 
@@ -171,7 +170,7 @@ def _summary(
         rank=ended.rank,
         peak_bytes=max(peaks.values(), default=None),
         peak_bytes_by_phase=peaks,
-        limit_bytes=ended.limit_bytes or (samples[-1].ceiling_bytes if samples else None),
+        limit_bytes=ended.limit_bytes or (samples[-1].limit_bytes if samples else None),
         limit_source=ended.limit_source or None,
         shortfall_bytes=ended.shortfall_bytes,
         resumed_from=began.resumed_from or (start.path if start else None),

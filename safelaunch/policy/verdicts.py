@@ -3,24 +3,13 @@
 import signal
 
 from safelaunch.policy import symptoms
-from safelaunch.policy.causes import Cause, Sign
+from safelaunch.policy.causes import MEMORY_CAUSES, Cause, Sign
 from safelaunch.policy.diagnose import Failure, Space, signal_of
-from safelaunch.policy.hangs import name_ranks
 from safelaunch.policy.outcome import Outcome
-from safelaunch.policy.remedy import plural
+from safelaunch.policy.wording import name_ranks, plural, signal_name, when
 from safelaunch.protocol import Phase
 from safelaunch.sizes import MIB, format_size
 
-_WHILE = {
-    Phase.DATA: "while starting or preparing data",
-    Phase.LOAD: "while loading the model",
-    Phase.SETUP: "while setting up",
-    Phase.RESUME: "while resuming",
-    Phase.TRAIN: "while training, after step {step}",
-    Phase.EVALUATE: "while evaluating at step {step}",
-    Phase.SAVE: "while saving step {step}",
-    Phase.FINAL: "after training, in the final save or evaluation",
-}
 _MEMORY_ADVICE = {
     Phase.DATA: "prepare the data beforehand",
     Phase.LOAD: "load in bfloat16",
@@ -34,14 +23,6 @@ _ADVICE = {
     Cause.DISK_FULL: "free some space, or lower save_total_limit",
     Cause.BAD_CHECKPOINT: "`safelaunch checkpoints --deep` finds damage; --fresh starts anew",
 }
-
-
-def signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
-
-
-def when(phase: str, step: int | None) -> str:
-    return _WHILE[phase].format(step=step or 0)
 
 
 def _sentence(blamed: Failure | None, verb: str) -> str:
@@ -212,7 +193,7 @@ def explain(outcome: Outcome) -> list[str]:
 def advice(outcome: Outcome) -> list[str]:
     """Once we have nothing left to try."""
     cause, blamed = outcome.diagnosis.cause, outcome.diagnosis.blamed
-    if cause not in (Cause.OUT_OF_MEMORY, Cause.RESCUED):
+    if cause not in MEMORY_CAUSES:
         return [_ADVICE[cause]] if cause in _ADVICE else []
     own = _MEMORY_ADVICE.get(
         blamed.phase if blamed else "", "look for what grows from step to step"

@@ -30,7 +30,7 @@ _THRASH_AFTER_S_WITH_NO_HISTORY = 120
 
 @dataclass(frozen=True)
 class Outlook:
-    ceiling_bytes: int
+    limit_bytes: int
     low_bytes: int  # headroom at the last step's peak
     rest_bytes: int  # headroom between steps
     first_rest_bytes: int  # the same when training began, which is what a restart gives back
@@ -43,13 +43,13 @@ class Outlook:
     steps_to_next_chance: int = 0  # for a script that can stop only at its own saves
 
 
-def margin_bytes(ceiling_bytes: int, rise_bytes_per_s: float) -> float:
-    least = ceiling_bytes * _LEAST_MARGIN_SHARE + max(0, rise_bytes_per_s) * _REACTION_S
-    return min(least, ceiling_bytes * _MOST_MARGIN_SHARE)
+def margin_bytes(limit_bytes: int, rise_bytes_per_s: float) -> float:
+    least = limit_bytes * _LEAST_MARGIN_SHARE + max(0, rise_bytes_per_s) * _REACTION_S
+    return min(least, limit_bytes * _MOST_MARGIN_SHARE)
 
 
-def sample_every_s(headroom_bytes: int, ceiling_bytes: int, rise_bytes_per_s: float) -> float:
-    room_bytes = headroom_bytes - ceiling_bytes * _MOST_MARGIN_SHARE
+def sample_every_s(headroom_bytes: int, limit_bytes: int, rise_bytes_per_s: float) -> float:
+    room_bytes = headroom_bytes - limit_bytes * _MOST_MARGIN_SHARE
     safe_s = room_bytes / max(_ASSUMED_RISE_BYTES_PER_S, 4 * rise_bytes_per_s)
     is_moving = rise_bytes_per_s > _MOVING_BYTES_PER_S
     fastest_s = _FASTEST_SAMPLE_S if is_moving else _FASTEST_SAMPLE_AT_REST_S
@@ -62,7 +62,7 @@ def guess_save_s(state_bytes: int) -> float:
 
 def _room_bytes(outlook: Outlook, spike_bytes: int) -> float:
     """How much more may leak before a step, or a spike of this size, meets the limit."""
-    margin = outlook.ceiling_bytes * _MOST_MARGIN_SHARE
+    margin = outlook.limit_bytes * _MOST_MARGIN_SHARE
     safety = margin + spike_bytes * (_SPIKE_SAFETY - 1)
     # A job that never had that much to spare would be restarted over and over.
     safety = min(safety, max(0, outlook.first_rest_bytes - spike_bytes) / 2)
@@ -74,7 +74,7 @@ def _lead_bytes(outlook: Outlook, more_steps: int = 0) -> float:
     per_s = growth.bytes_per_step / max(outlook.step_s, 1e-3)
     steps = _STEPS_TO_REACH_A_SAVE + outlook.steps_to_next_chance * _SPIKE_SAFETY + more_steps
     # Most leaks pause while the ranks save, but a neighbour's or a thread's does not.
-    during_save = min(per_s * outlook.save_s, outlook.ceiling_bytes * _MOST_MARGIN_SHARE)
+    during_save = min(per_s * outlook.save_s, outlook.limit_bytes * _MOST_MARGIN_SHARE)
     ahead = max(growth.bytes_per_step * steps, growth.burst_bytes * _STEPS_TO_REACH_A_SAVE)
     return ahead + per_s * _NOTICING_S + during_save
 
@@ -97,8 +97,8 @@ def wants_relief(outlook: Outlook) -> bool:
     return must_save(outlook, _RELIEF_AHEAD_STEPS + outlook.steps_to_next_chance)
 
 
-def is_near(headroom_bytes: int, ceiling_bytes: int) -> bool:
-    return headroom_bytes < ceiling_bytes * _THRASH_BELOW_SHARE
+def is_near(headroom_bytes: int, limit_bytes: int) -> bool:
+    return headroom_bytes < limit_bytes * _THRASH_BELOW_SHARE
 
 
 def is_thrashing(

@@ -81,7 +81,7 @@ class Chart:
         used_bytes = max(each.used_bytes for each in self._samples)
         ranks_bytes = (size for each in self._samples for size in each.bytes_by_rank.values())
         highest_bytes = max(used_bytes, node.estimated_bytes or 0, *ranks_bytes)
-        limits_bytes = (each.ceiling_bytes for each in self._samples)
+        limits_bytes = (each.limit_bytes for each in self._samples)
         near_bytes = [each for each in limits_bytes if each <= highest_bytes * _FARTHEST_LIMIT]
         self._shows_limit = bool(near_bytes)
         self._sizes = SizeScale(max([highest_bytes, *near_bytes]))
@@ -101,7 +101,7 @@ class Chart:
         return self._line(_rank_style(rank), lambda sample: sample.bytes_by_rank.get(rank))
 
     def _limit_on_scale(self, sample: Sampled) -> int | None:
-        return sample.ceiling_bytes if sample.ceiling_bytes <= self._sizes.top_bytes else None
+        return sample.limit_bytes if sample.limit_bytes <= self._sizes.top_bytes else None
 
     def _area(self) -> Markup:
         parts = []
@@ -175,7 +175,7 @@ class Chart:
         return bands
 
     def _legend(self) -> list[Markup]:
-        node, limit = self._node, words.size(self._samples[-1].ceiling_bytes)
+        node, limit = self._node, words.size(self._samples[-1].limit_bytes)
         keys = [_line_key("total", "total")]
         keys.append(
             _line_key("limit", f"limit, {limit}" + " (off the scale)" * (not self._shows_limit))

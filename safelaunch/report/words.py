@@ -5,11 +5,11 @@ from datetime import datetime
 from pathlib import PurePath
 
 from safelaunch.policy.causes import Cause, Sign
-from safelaunch.policy.remedy import plural
 from safelaunch.policy.slurm import mem_flag
 from safelaunch.policy.summary import NodeSummary, State, Summary
 from safelaunch.policy.summary_advice import memory_next_time, settings_next_time
 from safelaunch.policy.summary_attempts import RUNNING, AttemptSummary
+from safelaunch.policy.wording import plural
 from safelaunch.sizes import format_size
 
 ATTEMPT_COLUMNS = ("attempt", "began", "lasted", "cause", "phase", "rank", "peak", "steps", "lost")

@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 
-from safelaunch.policy import symptoms
-from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, diagnose, was_killed
-from safelaunch.policy.ending import is_memory_tight
+from safelaunch.policy.causes import MEMORY_CAUSES, Cause
+from safelaunch.policy.diagnose import Diagnosis, Evidence, diagnose, was_killed
+from safelaunch.policy.end_state import is_memory_tight
+from safelaunch.policy.ending import has_last_words
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.policy.retry import RETRIED_CAUSES
 from safelaunch.protocol import SOCKET_NAME, Progress
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks import Desks
@@ -104,7 +104,7 @@ class Attempt:
                 outcome = self._inquest.outcome(diagnose(evidence), evidence)
                 if outcome.diagnosis.cause != Cause.SUCCESS:
                     self._run.nodes.raise_alarm()
-                if self._has_last_words(outcome):
+                if has_last_words(outcome, self._run.nodes.count):
                     self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)
                 return outcome
             except DifferentJobError as error:
@@ -113,12 +113,6 @@ class Attempt:
             finally:
                 self._tree.kill()
                 self._monitor.timeline.flush()
-
-    def _has_last_words(self, outcome: Outcome) -> bool:
-        blamed = outcome.diagnosis.blamed
-        if self._run.nodes.count > 1 and blamed and symptoms.tells_of_lost_peer(blamed.exception):
-            return False
-        return outcome.diagnosis.cause not in RETRIED_CAUSES and not outcome.evidence.intervention
 
     def _listen(self, server: Server, timeout_s: float) -> bool:
         """Whether anything arrived."""
@@ -211,5 +205,5 @@ class Attempt:
     def _is_tight(self) -> bool:
         causes = {each.cause for each in self._run.history.endings}
         peak_bytes = max(self._monitor.timeline.peak_bytes_by_phase.values(), default=0)
-        ran_out = not causes.isdisjoint((Cause.OUT_OF_MEMORY, Cause.RESCUED))
+        ran_out = not causes.isdisjoint(MEMORY_CAUSES)
         return is_memory_tight(peak_bytes, self._machinery.containment.budget, ran_out)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from safelaunch.checkpoints.shelf import nearest_existing
-from safelaunch.policy.ending import can_save_end_state
+from safelaunch.policy.end_state import can_save_end_state
 from safelaunch.policy.records import CallEnded
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.training import EndPlan, TrainEnded, TrainEnding

@@ -14,8 +14,8 @@ from safelaunch.protocol import Message
 from safelaunch.protocol.training import TrainBegins, TrainPlan, Trait
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.guard import DifferentJobError, adopt, check_same_job, edits_since
+from safelaunch.supervisor.naming import shown
 from safelaunch.supervisor.server import Rank
-from safelaunch.supervisor.vault import shown
 
 
 @dataclass(frozen=True)

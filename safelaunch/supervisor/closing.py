@@ -4,17 +4,19 @@ import math
 from dataclasses import replace
 
 from safelaunch.policy import records
+from safelaunch.policy.causes import Cause
 from safelaunch.policy.continuation import DELIBERATE_ENDINGS
-from safelaunch.policy.diagnose import Cause, cause_of_stop
+from safelaunch.policy.diagnose import cause_of_stop
+from safelaunch.policy.ending import Ending, slurm_shortfall_bytes
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.retry import Decision
-from safelaunch.policy.slurm import is_slurms
-from safelaunch.policy.verdicts import advice, signal_name
+from safelaunch.policy.verdicts import advice
+from safelaunch.policy.wording import signal_name
 from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.nodes import Ending
-from safelaunch.supervisor.vault import own, shown, shown_save
+from safelaunch.supervisor.naming import shown, shown_save
+from safelaunch.supervisor.vault import own
 
 
 def with_advice(
@@ -32,9 +34,9 @@ def with_advice(
     lines += run.settings.remedy_table.offers(cause, outcome.phases, outcome.usage, adjustments)
     if cause == Cause.OUT_OF_MEMORY:
         lines += containment.swap_advice(outcome)
-    needs_more = cause in (Cause.OUT_OF_MEMORY, Cause.RESCUED) and is_slurms(outcome.limit)
-    shortfall_bytes = outcome.usage.shortfall_bytes if needs_more else None
-    return replace(ending, advice=tuple(lines), shortfall_bytes=shortfall_bytes)
+    return replace(
+        ending, advice=tuple(lines), shortfall_bytes=slurm_shortfall_bytes(cause, outcome)
+    )
 
 
 def finish(run: RunContext, outcome: Outcome, decision: Decision, ending: Ending) -> Ending:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from safelaunch.host.scratch import SCRATCH_VARIABLE, free_disk_bytes
 from safelaunch.policy import engine_settings, engine_spikes
 from safelaunch.policy.engine_remedies import LIGHT_ENGINE, NVME_OFFLOAD, ZERO_INIT
 from safelaunch.policy.engine_usage import EngineUsage
 from safelaunch.policy.records import LOOP_CALL
-from safelaunch.policy.remedy import Adjustments, plural
+from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.wording import plural
 from safelaunch.protocol import Message, Phase, Proceed
 from safelaunch.protocol.engines import (
     AboutToRead,
@@ -29,7 +31,6 @@ from safelaunch.sizes import format_size
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.engine_turns import FlatteningQueue
 from safelaunch.supervisor.guard import DifferentJobError
-from safelaunch.supervisor.loading_scratch import SCRATCH_VARIABLE, free_disk_bytes
 from safelaunch.supervisor.server import Rank
 
 _LIGHT_WAYS = {

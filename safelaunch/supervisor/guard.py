@@ -9,7 +9,7 @@ from safelaunch.policy.continuation import changed_variables
 from safelaunch.policy.records import CallBegan, Launched, Saved
 from safelaunch.policy.sameness import differences
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.vault import shown
+from safelaunch.supervisor.naming import shown
 
 _MOST_DIFFERENCES_SHOWN = 6
 

@@ -3,12 +3,10 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from safelaunch.host.cgroups import read_counters, read_text
+from safelaunch.host.cgroups import read_text
+from safelaunch.host.effort import Work, work_by_pid
 from safelaunch.policy import hangs
 from safelaunch.policy.hangs import Activity, Stack
 from safelaunch.protocol import Phase
@@ -19,28 +17,8 @@ from safelaunch.supervisor.server import Rank
 from safelaunch.supervisor.tree import ProcessTree
 
 _WATCHED_SHARE = 0.75  # of the patience
-_IO_COUNTERS = ("rchar", "wchar", "read_bytes")
 _STACK_SAMPLES = 6
 _STACK_SAMPLE_S = 0.25
-
-
-@dataclass(frozen=True)
-class _Work:
-    own_cpu_s: float = 0.0
-    children_cpu_s: float = 0.0
-    io_bytes: int = 0
-
-
-def _work_by_pid(tree: ProcessTree) -> dict[int, _Work]:
-    found = {}
-    for process in tree.members():
-        with suppress(psutil.Error):
-            cpu, io = process.cpu_times(), read_counters(Path(f"/proc/{process.pid}/io"))
-            # A download into memory shows only as growth, and a mapped file only as block reads.
-            io_bytes = process.memory_info().rss + sum(io.get(name, 0) for name in _IO_COUNTERS)
-            children_cpu_s = cpu.children_user + cpu.children_system
-            found[process.pid] = _Work(cpu.user + cpu.system, children_cpu_s, io_bytes)
-    return found
 
 
 def written_stack(runtime_folder: Path, pid: int) -> Stack:
@@ -60,7 +38,7 @@ class HangWatch:
         self._tree = tree
         self._pulse = pulse
         self._quiet_from_s = 0.0  # these times are within the silence
-        self._before: tuple[float, dict[int, _Work]] | None = None
+        self._before: tuple[float, dict[int, Work]] | None = None
         self._stacks: list[dict[int, Stack]] = []
         self._asked_s: float | None = None
         self._last_silence_s = 0.0
@@ -79,7 +57,7 @@ class HangWatch:
         patience_s = hangs.patience_s(self._pulse.longest_gap_s, self._run.settings.stall_timeout)
         quiet_s = silence_s - self._quiet_from_s
         if self._before is None and quiet_s >= patience_s * (1 - _WATCHED_SHARE):
-            self._before = (silence_s, _work_by_pid(self._tree))
+            self._before = (silence_s, work_by_pid(self._tree.members()))
         elif self._before and quiet_s >= patience_s and self._has_sampled_stacks(ranks, silence_s):
             self._judge(ranks, silence_s, *self._before)
 
@@ -102,11 +80,11 @@ class HangWatch:
                 os.kill(rank.pid, STACK_SIGNAL)
         return False
 
-    def _activity(self, ranks: Sequence[Rank], span_s: float, before: dict[int, _Work]) -> Activity:
+    def _activity(self, ranks: Sequence[Rank], span_s: float, before: dict[int, Work]) -> Activity:
         numbers = {rank.pid: rank.number for rank in ranks}
         io_bytes, helper_cpu_s, rank_shares = 0, 0.0, {}
-        for pid, now in _work_by_pid(self._tree).items():
-            then = before.get(pid, _Work())
+        for pid, now in work_by_pid(self._tree.members()).items():
+            then = before.get(pid, Work())
             io_bytes += max(0, now.io_bytes - then.io_bytes)
             helper_cpu_s += now.children_cpu_s - then.children_cpu_s
             if pid in numbers:
@@ -117,7 +95,7 @@ class HangWatch:
         return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks)
 
     def _judge(
-        self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, _Work]
+        self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, Work]
     ) -> None:
         activity = self._activity(ranks, max(silence_s - since_s, 1e-3), before)
         may_spin = all(rank.phase in (Phase.TRAIN, Phase.EVALUATE) for rank in ranks)

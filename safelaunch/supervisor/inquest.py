@@ -8,7 +8,8 @@ from safelaunch.checkpoints.shelf import nearest_existing
 from safelaunch.host import strain
 from safelaunch.policy import symptoms
 from safelaunch.policy.budget import HOST_SOURCE
-from safelaunch.policy.diagnose import Cause, Diagnosis, Evidence, Space
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.diagnose import Diagnosis, Evidence, Space
 from safelaunch.policy.hangs import frame_lines
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedy import Usage
@@ -113,7 +114,7 @@ class Inquest:
             limit=monitor.witness.tightest.limit,
             model_folder=self.desks.notes.model_folder,
             refusal=refusal,
-            first_ceiling_bytes=monitor.first.limit.bytes,
+            first_limit_bytes=monitor.first.limit.bytes,
             lasted_s=lasted_s,
             saved_step=self.desks.rescue.saved_step,
             growth_bytes_per_step=monitor.watchdog.growth_bytes_per_step,

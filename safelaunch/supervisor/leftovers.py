@@ -16,8 +16,8 @@ from safelaunch.checkpoints.shelf import remove
 from safelaunch.host.cgroup_v2 import merge_if_idle
 from safelaunch.host.held import abandoned, make_held
 from safelaunch.host.job_cgroup import home_cgroup, remove_cgroup
+from safelaunch.host.scratch import scratch_parents
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE
-from safelaunch.supervisor.loading import scratch_parents
 
 _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
 _SCRATCH_LIST = "scratch"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from safelaunch.host import scratch
 from safelaunch.policy import loading as policy
 from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
 from safelaunch.protocol import Message
@@ -17,13 +18,10 @@ from safelaunch.protocol.loading import (
     WroteShared,
 )
 from safelaunch.sizes import format_size
-from safelaunch.supervisor import loading_scratch as scratch
 from safelaunch.supervisor.loading_broadcasts import BroadcastRounds
 from safelaunch.supervisor.loading_progress import LoadProgress
-from safelaunch.supervisor.loading_scratch import scratch_parents
-from safelaunch.supervisor.loading_turns import Rank, TurnQueue
-
-__all__ = ["LoadDesk", "Rank", "scratch_parents"]
+from safelaunch.supervisor.loading_turns import TurnQueue
+from safelaunch.supervisor.server import Rank
 
 _MEMORY_SCAN_EVERY_S = 1.0
 # Long enough for a rank that loads late, such as after `main_process_first`, to have asked.
@@ -166,7 +164,7 @@ class LoadDesk:
         if not (folders := policy.choose_places(places, demand)):
             self._say(
                 f"not sharing {name}: no room for {size} in"
-                f" {', '.join(map(str, scratch_parents()))};"
+                f" {', '.join(map(str, scratch.scratch_parents()))};"
                 f" {scratch.SCRATCH_VARIABLE} names other folders"
             )
             return None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from safelaunch.policy.loading import positions_equal_everywhere
 from safelaunch.protocol.loading import AboutToBroadcast, SkipInBroadcast
-from safelaunch.supervisor.loading_turns import Rank
+from safelaunch.supervisor.server import Rank
 
 # Members arrive together, fresh from a collective. One that never asks has no agent.
 MEMBER_TIMEOUT_S = 30.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from safelaunch.protocol.loading import WantToLoad
 from safelaunch.sizes import format_size
-from safelaunch.supervisor.loading_turns import Rank
+from safelaunch.supervisor.server import Rank
 
 FIRST_LINE_AFTER_S = 10.0
 LINE_EVERY_S = 30.0

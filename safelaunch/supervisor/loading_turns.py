@@ -1,90 +1,45 @@
 """The queue of ranks that load private copies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
 
-import psutil
-
+from safelaunch.host.effort import Effort, read_effort
 from safelaunch.policy import loading as policy
-from safelaunch.protocol import Message
 from safelaunch.protocol.loading import Turn, WantToLoad
-from safelaunch.protocol.process import RankInfo
+from safelaunch.supervisor.server import Rank
 
 # A loop that polls for a file, sleeping in between, stays well below this share of a core.
 _BUSY_SHARE_OF_CORE = 0.2
-_ACTIVITY_WINDOW_S = 0.5
-
-
-class Rank(Protocol):
-    @property
-    def pid(self) -> int: ...
-
-    @property
-    def info(self) -> RankInfo | None: ...
-
-    def answer(self, message: Message) -> None: ...
-
-
-@dataclass(frozen=True)
-class Activity:
-    private_bytes: int = 0
-    cpu_s: float = 0.0
-    disk_read_bytes: int = 0
-    wants_to_run: bool = False  # starved of CPU or blocked on a disk, which is not idleness
-
-
-def read_activity(pid: int) -> Activity:
-    """A process that we cannot read looks idle, so that it cannot keep a turn."""
-    try:
-        process = psutil.Process(pid)
-        with process.oneshot():
-            memory, cpu = process.memory_info(), process.cpu_times()
-            return Activity(
-                private_bytes=memory.rss - memory.shared,
-                cpu_s=cpu.user + cpu.system,
-                disk_read_bytes=_disk_read_bytes(process),
-                wants_to_run=process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP),
-            )
-    except (psutil.Error, OSError):
-        return Activity()
-
-
-def _disk_read_bytes(process: psutil.Process) -> int:
-    try:
-        return process.io_counters().read_bytes
-    except (psutil.AccessDenied, AttributeError):  # a kernel without I/O accounting
-        return 0
+_EFFORT_WINDOW_S = 0.5
 
 
 class _Holder:
-    def __init__(self, request: WantToLoad, cost_bytes: int, activity: Activity, now_s: float):
+    def __init__(self, request: WantToLoad, cost_bytes: int, effort: Effort, now_s: float):
         self.request = request
         self.loaded_at_s: float | None = None
         self.peak_growth_bytes = 0
         self.busy_at_s = now_s
         self._cost_bytes = cost_bytes
-        self._start_bytes = activity.private_bytes
-        self._window = (now_s, activity)
+        self._start_bytes = effort.private_bytes
+        self._window = (now_s, effort)
 
     @property
     def to_come_bytes(self) -> int:
         is_loading = self.loaded_at_s is None
         return max(0, self._cost_bytes - self.peak_growth_bytes) if is_loading else 0
 
-    def observe(self, activity: Activity, now_s: float) -> None:
-        growth_bytes = activity.private_bytes - self._start_bytes
+    def observe(self, effort: Effort, now_s: float) -> None:
+        growth_bytes = effort.private_bytes - self._start_bytes
         self.peak_growth_bytes = max(self.peak_growth_bytes, growth_bytes)
         since_s, before = self._window
-        if now_s - since_s < _ACTIVITY_WINDOW_S:
+        if now_s - since_s < _EFFORT_WINDOW_S:
             return
         if (
-            activity.cpu_s - before.cpu_s > _BUSY_SHARE_OF_CORE * (now_s - since_s)
-            or activity.disk_read_bytes > before.disk_read_bytes
-            or (activity.wants_to_run and before.wants_to_run)
+            effort.cpu_s - before.cpu_s > _BUSY_SHARE_OF_CORE * (now_s - since_s)
+            or effort.disk_read_bytes > before.disk_read_bytes
+            or (effort.wants_to_run and before.wants_to_run)
         ):
             self.busy_at_s = now_s
-        self._window = (now_s, activity)
+        self._window = (now_s, effort)
 
 
 class TurnQueue:
@@ -94,14 +49,14 @@ class TurnQueue:
         self,
         cap: int | None,
         headroom_bytes: Callable[[], int],
-        activity_of: Callable[[int], Activity] = read_activity,
+        effort_of: Callable[[int], Effort] = read_effort,
     ) -> None:
         self.most_at_once = 0
         self.waiting: dict[Rank, WantToLoad] = {}
         self.holders: dict[Rank, _Holder] = {}
         self._cap = cap
         self._headroom_bytes = headroom_bytes
-        self._activity_of = activity_of
+        self._effort_of = effort_of
         self._measured_bytes: dict[WantToLoad, int] = {}
         self._now_s = 0.0
 
@@ -117,7 +72,7 @@ class TurnQueue:
 
     def note_loaded(self, rank: Rank) -> None:
         if (holder := self.holders.get(rank)) and holder.loaded_at_s is None:
-            holder.observe(self._activity_of(rank.pid), self._now_s)
+            holder.observe(self._effort_of(rank.pid), self._now_s)
             holder.loaded_at_s = self._now_s
             known_bytes = self._measured_bytes.get(holder.request, 0)
             self._measured_bytes[holder.request] = max(known_bytes, holder.peak_growth_bytes)
@@ -130,7 +85,7 @@ class TurnQueue:
     def tick(self, now_s: float) -> None:
         self._now_s = now_s
         for rank, holder in self.holders.items():
-            holder.observe(self._activity_of(rank.pid), now_s)
+            holder.observe(self._effort_of(rank.pid), now_s)
         if self.waiting:
             self._take_back_stale_turns()
             self._admit()
@@ -159,7 +114,7 @@ class TurnQueue:
             self._start(rank, request, outlasts_load=True)
 
     def _start(self, rank: Rank, request: WantToLoad, outlasts_load: bool) -> None:
-        activity = self._activity_of(rank.pid)
-        self.holders[rank] = _Holder(request, self._cost_bytes(request), activity, self._now_s)
+        effort = self._effort_of(rank.pid)
+        self.holders[rank] = _Holder(request, self._cost_bytes(request), effort, self._now_s)
         self.most_at_once = max(self.most_at_once, len(self.holders))
         rank.answer(Turn(outlasts_load))

@@ -10,8 +10,8 @@ from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.training import LoadState, LoopBegins, StateToLoad, Trait
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.guard import DifferentJobError, adopt, check_same_job
+from safelaunch.supervisor.naming import shown
 from safelaunch.supervisor.server import Rank
-from safelaunch.supervisor.vault import shown
 
 
 class LoopDesk:

@@ -4,11 +4,10 @@
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from safelaunch.errors import SafelaunchError
 from safelaunch.policy.diagnose import Diagnosis
+from safelaunch.policy.ending import Ending
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.placement import PROTECTED_FORM, UNWATCHED
 from safelaunch.policy.retry import Decision
@@ -24,31 +23,6 @@ if TYPE_CHECKING:
     from safelaunch.supervisor.server import Rank
 
 Action = Callable[[], None]
-
-
-@dataclass(frozen=True)
-class Ending:
-    """How an attempt or a launch ended, the same on every node."""
-
-    cause: str
-    exit_status: int
-    lines: tuple[str, ...] = ()
-    signal: int | None = None
-    is_ours: bool = True  # it happened on this node
-    advice: tuple[str, ...] = ()
-    shortfall_bytes: int | None = None  # where more of Slurm's memory would help
-    is_clean: bool = False  # a success in which no rank failed, unlike some of `train.py | tee`
-    has_progressed: bool = False  # the launch has left a newer checkpoint
-    is_resumable: bool = True
-
-
-class LaunchOverError(SafelaunchError):
-    """The launch ends at once on every node, with no look at the disks."""
-
-    def __init__(self, ending: Ending) -> None:
-        super().__init__("\n".join(ending.lines))
-        self.ending = ending
-        self.exit_status = ending.exit_status
 
 
 class Nodes:

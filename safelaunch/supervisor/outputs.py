@@ -11,7 +11,7 @@ from safelaunch.checkpoints.verify import find_checkpoints, names_in, step_of
 from safelaunch.host.birth import birth_time_s
 from safelaunch.journal import JOURNAL_NAME, Journal, read_history
 from safelaunch.policy.records import OutputSeen, SetAside
-from safelaunch.supervisor.vault import shown
+from safelaunch.supervisor.naming import shown
 
 
 class Outputs:

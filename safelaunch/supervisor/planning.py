@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from safelaunch.errors import RefusedError
 from safelaunch.job.reported import as_reported
@@ -10,35 +9,23 @@ from safelaunch.policy.budget import Budget
 from safelaunch.policy.engine_remedies import UNPINNED
 from safelaunch.policy.engine_settings import init_config
 from safelaunch.policy.estimate.advice import space_warnings
-from safelaunch.policy.estimate.forecast import Forecast
+from safelaunch.policy.estimate.forecast import Forecast, Measured
 from safelaunch.policy.job import Job
-from safelaunch.policy.plan import (
-    PHASE_CLAUSES,
-    Measured,
-    Plan,
-    format_count,
-    make_plan,
-    refusal_lines,
-    ways_out,
-)
-from safelaunch.policy.remedies import LOADER_WORKERS, PREFETCH, describe
+from safelaunch.policy.loader_remedies import LOADER_WORKERS, PREFETCH
+from safelaunch.policy.plan import Plan, make_plan, refusal_lines, ways_out
+from safelaunch.policy.remedies import describe
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_forecast import foreseen_spike
+from safelaunch.policy.wording import PHASE_CLAUSES, format_count
 from safelaunch.protocol import Message, Phase, Proceed
 from safelaunch.protocol.engines import WhichEngine, Zero3ToCome
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import format_size
+from safelaunch.supervisor.server import Rank
 
 _PAST_PHASES = (Phase.DATA, Phase.LOAD)
 _STILL_POSSIBLE_AFTER_LOADING = (UNPINNED, PREFETCH, LOADER_WORKERS)
-
-
-class Rank(Protocol):
-    @property
-    def info(self) -> RankInfo | None: ...
-
-    def answer(self, message: Message) -> None: ...
 
 
 def _need(plan: Plan) -> str:

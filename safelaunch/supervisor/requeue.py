@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from safelaunch.host.slurm import Controller, SlurmError, slurm_allocation
 from safelaunch.policy import slurm
 from safelaunch.policy.causes import Cause
+from safelaunch.policy.ending import Ending
 from safelaunch.policy.slurm import SlurmJob
 from safelaunch.settings import Settings
 from safelaunch.sizes import MIB
-from safelaunch.supervisor.nodes import Ending
 from safelaunch.supervisor.runs import has_live_launch
 
 _BY_HAND = "submit it again to continue"

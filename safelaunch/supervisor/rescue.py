@@ -15,9 +15,9 @@ from safelaunch.protocol.rescue import AtTarget, CanSave, MayStop, RescuePlan
 from safelaunch.sizes import format_size
 from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.naming import shown
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.server import Rank
-from safelaunch.supervisor.vault import shown
 
 _LOOP_RANKS_MEET_WITHIN_S = 30  # they have all passed the same collective
 

@@ -4,7 +4,7 @@ import os
 import time
 
 from safelaunch.host.budget import machine_budget
-from safelaunch.policy.causes import Cause
+from safelaunch.policy.causes import MEMORY_CAUSES, Cause
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
 from safelaunch.policy.remedy import Adjustments
@@ -40,17 +40,15 @@ class Retrier:
 
     @staticmethod
     def _bytes_to_wait_for(outcome: Outcome) -> int | None:
-        if outcome.diagnosis.cause not in (Cause.OUT_OF_MEMORY, Cause.RESCUED):
+        if outcome.diagnosis.cause not in MEMORY_CAUSES:
             return None
-        return bytes_to_wait_for(
-            outcome.first_ceiling_bytes, outcome.limit.bytes, outcome.peak_bytes
-        )
+        return bytes_to_wait_for(outcome.first_limit_bytes, outcome.limit.bytes, outcome.peak_bytes)
 
     def _memory_comes_back(self, outcome: Outcome) -> bool:
         if (wanted_bytes := self._bytes_to_wait_for(outcome)) is None:
             return False
         wait_s = self._run.settings.memory_wait
-        taken = format_size(outcome.first_ceiling_bytes - outcome.limit.bytes)
+        taken = format_size(outcome.first_limit_bytes - outcome.limit.bytes)
         self._run.say(
             f"another program took {taken} of the job's RAM: waiting up to {wait_s:g} s "
             f"(--memory-wait) for {format_size(wanted_bytes)} to be free"

@@ -6,22 +6,22 @@ from dataclasses import replace
 from safelaunch.errors import EXIT_USAGE
 from safelaunch.job.command import Command
 from safelaunch.policy import records, remedies
-from safelaunch.policy.diagnose import Cause
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.ending import Ending, LaunchOverError, ending_of
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import LOOP_CALL
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.retry import Decision
 from safelaunch.policy.script import with_resume_flag
-from safelaunch.policy.verdicts import explain
 from safelaunch.supervisor import closing
 from safelaunch.supervisor.attempt import Attempt
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.invocation import job_environment, launcher_argv, with_remedies
 from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.nodes import Ending, LaunchOverError
+from safelaunch.supervisor.naming import shown_save
 from safelaunch.supervisor.retrying import Retrier
 from safelaunch.supervisor.tidying import clear, settle
-from safelaunch.supervisor.vault import own, shown_save
+from safelaunch.supervisor.vault import own
 
 
 class Supervisor:
@@ -62,7 +62,7 @@ class Supervisor:
             number, agreed = nodes.agree_on_start(self._history.attempts + 1, adjustments)
             changes += self._table.describe(dict(agreed.items() - adjustments.items()))
             outcome = self._attempt(number, agreed, changes)
-            outcome, ending = nodes.agree_on_end(outcome, self._ending_of(outcome))
+            outcome, ending = nodes.agree_on_end(outcome, ending_of(outcome))
             self._report(ending.lines, settle(self._run) if not ending.is_clean else [])
             adjustments = remedies.merged(agreed, self._machinery.planner.late_adjustments)
             has_progressed = self._history.progress() > progress_before
@@ -86,13 +86,6 @@ class Supervisor:
     def _report(self, verdict: Sequence[str], done_here: Sequence[str] = ()) -> None:
         if lines := [*(verdict if self._run.nodes.speaks else ()), *done_here]:
             self._run.report("\n".join(lines))
-
-    @staticmethod
-    def _ending_of(outcome: Outcome) -> Ending:
-        cause, stop_signal = outcome.diagnosis.cause, outcome.diagnosis.signal
-        is_clean = cause == Cause.SUCCESS and not outcome.evidence.failures
-        lines = tuple(explain(outcome))
-        return Ending(cause, outcome.exit_status, lines, stop_signal, is_clean=is_clean)
 
     def _prepare_retry(self, cause: str, delay_s: float) -> int | None:
         """Returns a signal that has told us to stop instead."""

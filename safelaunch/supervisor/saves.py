@@ -23,8 +23,9 @@ from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved, SaveDisowned
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.training import AboutToRotate, SaveBegins, SaveEnded, SaveSealed, Trait
 from safelaunch.supervisor.calls import CallDesk
+from safelaunch.supervisor.naming import shown
 from safelaunch.supervisor.server import Rank
-from safelaunch.supervisor.vault import Vault, shown
+from safelaunch.supervisor.vault import Vault
 
 
 @dataclass

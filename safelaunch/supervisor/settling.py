@@ -7,7 +7,8 @@ from safelaunch.checkpoints.manifest import file_times, first_change, is_engine_
 from safelaunch.checkpoints.verify import has_checkpoint_name
 from safelaunch.journal import Journal
 from safelaunch.policy.records import PutBack, SaveBegan, Saved, SaveDisowned, SetAside
-from safelaunch.supervisor.vault import Vault, shown
+from safelaunch.supervisor.naming import shown
+from safelaunch.supervisor.vault import Vault
 
 
 def _is_part_of(path: Path, save: Saved) -> bool:

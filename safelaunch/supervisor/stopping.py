@@ -9,7 +9,7 @@ from contextlib import suppress
 from safelaunch.host import processes
 from safelaunch.policy.causes import Cause, Sign
 from safelaunch.policy.diagnose import Diagnosis
-from safelaunch.policy.verdicts import signal_name
+from safelaunch.policy.wording import signal_name
 from safelaunch.protocol import Phase
 from safelaunch.protocol.rescue import SAVE_SIGNALS
 from safelaunch.supervisor.context import RunContext

@@ -43,7 +43,7 @@ class Timeline:
         if self._highest is None or reading.used_bytes > self._highest.used_bytes:
             sample = Sampled(
                 used_bytes=reading.used_bytes,
-                ceiling_bytes=reading.limit.bytes,
+                limit_bytes=reading.limit.bytes,
                 phase=phase,
                 step=max((rank.step for rank in ranks if rank.step is not None), default=None),
                 bytes_by_rank={

@@ -19,20 +19,9 @@ from safelaunch.checkpoints.verify import find_checkpoints, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import HadRoom, Kept, Saved
+from safelaunch.supervisor.naming import shown
 
 _ROOM_FOR_A_SAVE = 1.1  # times the size of the last one
-
-
-def shown(path: Path | str) -> str:
-    """A path as the user would type it here."""
-    path = Path(path)
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def shown_save(save: Saved, path: str) -> str:
-    if save.is_rescue:
-        return f"the rescue checkpoint of step {save.step}"
-    return "the state in which train() ended" if save.is_private else shown(path)
 
 
 def own(found: tuple[Saved, str] | None) -> tuple[Saved, str] | None:

@@ -129,7 +129,7 @@ class Watchdog:
         guess_bytes = engine_spike_bytes or (can_save.weights_bytes if can_save else 0)
         spikes = self.spikes
         return Outlook(
-            ceiling_bytes=self._now.limit.bytes,
+            limit_bytes=self._now.limit.bytes,
             low_bytes=min(self._lows),
             rest_bytes=self._rest_bytes,
             first_rest_bytes=self._best_rest_bytes,

@@ -1,6 +1,7 @@
 import pytest
 
-from safelaunch.policy.diagnose import Cause, Evidence, Failure, Space, diagnose
+from safelaunch.policy.causes import Cause
+from safelaunch.policy.diagnose import Evidence, Failure, Space, diagnose
 from safelaunch.protocol import Phase
 
 LOST_PEER = "RuntimeError: Connection closed by peer"

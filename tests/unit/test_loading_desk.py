@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from safelaunch.host.effort import Effort
 from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
 from safelaunch.protocol import Notice
 from safelaunch.protocol.loading import (
@@ -21,7 +22,7 @@ from safelaunch.protocol.loading import (
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import MIB
 from safelaunch.supervisor.loading import LoadDesk
-from safelaunch.supervisor.loading_turns import Activity, TurnQueue
+from safelaunch.supervisor.loading_turns import TurnQueue
 
 MODEL = WantToLoad("llama", 10 * MIB, shareable=True)
 FILE = WantToLoad("weights.pt", 10 * MIB, shareable=False)
@@ -136,7 +137,7 @@ def test_a_cap_holds_past_the_load_and_a_holder_never_queues(make_desk, ranks):
 
 
 def test_the_rest_load_together_once_a_load_has_proved_cheap(ranks):
-    queue = TurnQueue(None, lambda: 15 * MIB, lambda _: Activity())
+    queue = TurnQueue(None, lambda: 15 * MIB, lambda _: Effort())
     for rank in ranks:
         queue.join(rank, FILE, is_tight=True)
     assert answered(ranks) == [True, False, False, False]
@@ -148,10 +149,10 @@ def test_the_rest_load_together_once_a_load_has_proved_cheap(ranks):
 @pytest.mark.parametrize(
     ("activity_at", "keeps_turn"),
     [
-        (lambda now_s: Activity(cpu_s=now_s), True),
-        (lambda now_s: Activity(disk_read_bytes=now_s), True),
-        (lambda now_s: Activity(wants_to_run=True), True),
-        (lambda now_s: Activity(cpu_s=now_s / 50), False),
+        (lambda now_s: Effort(cpu_s=now_s), True),
+        (lambda now_s: Effort(disk_read_bytes=now_s), True),
+        (lambda now_s: Effort(wants_to_run=True), True),
+        (lambda now_s: Effort(cpu_s=now_s / 50), False),
     ],
     ids=["computing", "reading", "starved", "polling"],
 )

@@ -10,8 +10,9 @@ from safelaunch.cli.plan import show_plan
 from safelaunch.errors import RefusedError
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate.advice import space_warnings
+from safelaunch.policy.estimate.forecast import Measured
 from safelaunch.policy.job import Engine, Job, Loading, Lora, Model, Training
-from safelaunch.policy.plan import Measured, make_plan
+from safelaunch.policy.plan import make_plan
 from safelaunch.protocol import Progress
 from safelaunch.protocol.facts import AboutToTrain, LatePlan
 from safelaunch.protocol.process import RankInfo
