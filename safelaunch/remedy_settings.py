@@ -1,10 +1,10 @@
 """Reading the settings that choose among our remedies, and that add the user's own."""
 
-import difflib
 import json
 from collections.abc import Collection
 from typing import Any
 
+from safelaunch.errors import did_you_mean
 from safelaunch.policy.own_remedies import REMEDIED_CAUSES, OwnRemedy
 from safelaunch.policy.remedies import REMEDIES
 from safelaunch.policy.remedy import ALL_PHASES
@@ -15,9 +15,8 @@ _KEYS = ("name", "args", "env", "causes", "phases")
 def _among(words: list[str], known: Collection[str], what: str) -> frozenset[str]:
     for word in words:
         if word not in known:
-            close = difflib.get_close_matches(word, list(known), n=1)
-            hint = f"did you mean {close[0]}?" if close else f"they are {', '.join(sorted(known))}"
-            raise ValueError(f"{word!r} is no {what}; {hint}")
+            hint = did_you_mean(word, known) or f"; they are {', '.join(sorted(known))}"
+            raise ValueError(f"{word!r} is no {what}{hint}")
     return frozenset(words)
 
 

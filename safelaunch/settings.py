@@ -1,15 +1,14 @@
 """Our own settings. Precedence: flag, SAFELAUNCH_* variable, settings file, default."""
 
-import difflib
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import UsageError, did_you_mean
 from safelaunch.policy.own_remedies import OwnRemedy
 from safelaunch.policy.remedies import SHARE_WEIGHTS, Table
 from safelaunch.remedy_settings import parse_own_remedies, parse_remedy_names
@@ -160,11 +159,6 @@ FIELDS = {setting.name: setting.metadata for setting in fields(Settings)}
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
 
 
 def _parse(name: str, text: str, origin: str) -> object:

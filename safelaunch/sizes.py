@@ -1,5 +1,6 @@
 """Sizes and counts as people type and read them. Byte units are binary, as in Slurm."""
 
+import math
 import re
 
 KIB = 1024
@@ -50,3 +51,8 @@ def format_size(size_bytes: float) -> str:
     gib = size_bytes / GIB
     decimals = 2 if abs(gib) < 10 else 1 if abs(gib) < 100 else 0
     return f"{round(gib, decimals):,g} GiB"
+
+
+def size_word(size_bytes: int) -> str:
+    """As our flags, Slurm and fallocate read it."""
+    return f"{size_bytes // GIB}G" if size_bytes % GIB == 0 else f"{math.ceil(size_bytes / MIB)}M"

@@ -1,4 +1,4 @@
-"""Our own lines, on stderr."""
+"""Our own lines on stderr, and a command's answer on stdout."""
 
 import sys
 from contextlib import suppress
@@ -7,6 +7,12 @@ from contextlib import suppress
 def printable(text: str) -> str:
     """A file name or an exception's text must not drive the terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def show(text: str) -> None:
+    """Whatever the locale can encode."""
+    encoding = sys.stdout.encoding or "ascii"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def write(text: str, *, on_a_new_line: bool = False) -> None:

@@ -1,23 +1,16 @@
 """`safelaunch doctor`: what this machine allows, and how to get more."""
 
-import argparse
 import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import NoReturn
 
-from safelaunch.cli.console import printable
+from safelaunch.cli.console import printable, show
+from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import UsageError
 from safelaunch.policy.doctor import Finding, examine
 from safelaunch.policy.doctor_facts import Machine
-from safelaunch.settings import resolve_settings
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; `safelaunch doctor --help` shows the usage")
 
 
 def _document(machine: Machine, findings: Sequence[Finding]) -> dict[str, object]:
@@ -49,19 +42,17 @@ def _lines(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def show_doctor(argv: Sequence[str]) -> int:
-    parser = _Parser("safelaunch doctor", description="Say what this machine allows a job.")
+    parser = Parser("doctor", "Say what this machine allows a job.", reads_journals=False)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument(
         "--quick", action="store_true", help="leave out the hooks, and their imports"
     )
-    parser.add_argument("--settings", metavar="FILE", help="the settings file")
     arguments = parser.parse_args(argv)
     if sys.platform != "linux":
         raise UsageError("off Linux there is nothing to examine: jobs pass straight through")
     from safelaunch.supervisor.survey import survey
 
-    flags = {"settings": arguments.settings} if arguments.settings else {}
-    settings = resolve_settings(flags, os.environ)
+    settings = settings_of(arguments)
     try:
         machine = survey(settings, os.environ, with_hooks=not arguments.quick)
     except OSError as error:
@@ -70,5 +61,5 @@ def show_doctor(argv: Sequence[str]) -> int:
     if arguments.json:
         print(json.dumps(_document(machine, findings), indent=2))
     else:
-        print("\n".join(map(printable, _lines(findings))))
+        show("\n".join(map(printable, _lines(findings))))
     return 0

@@ -88,7 +88,7 @@ def _not_launching(why: str) -> LaunchOverError:
 
 def _stand_back(run: RunContext, obstacle: str) -> None:
     """For a job whose nodes have not met. Its launcher would start over, on top of its saves."""
-    if any(save.mark and not save.problem for save in run.history.saves.values()):
+    if run.history.has_joint_checkpoint:
         run.journal.append(LaunchEnded(Cause.NODE_LOST))
         raise _not_launching(obstacle)
     run.stand_back(obstacle)

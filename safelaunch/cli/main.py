@@ -31,26 +31,6 @@ def _help() -> str:
     return "\n".join([_USAGE, *(f"  {flag:<{width}}  {about}" for flag, about in rows)])
 
 
-def _plan(argv: Sequence[str]) -> int:
-    from safelaunch.cli.plan import show_plan
-    from safelaunch.cli.request import read_request
-    from safelaunch.supervisor.swap_hints import swap_hints
-
-    request = read_request(argv, switches=["json"])
-    settings = request.settings
-    job, hints = request.read()
-    measured = request.measured_peaks(settings.state_dir, hints)
-    return show_plan(
-        job,
-        request.budgets()[0],
-        measured,
-        share_weights=settings.share_weights,
-        as_json="json" in request.switches,
-        disabled=settings.disable_remedies,
-        swap_hints=lambda spike: swap_hints(spike, settings),
-    )
-
-
 def _launch(argv: Sequence[str]) -> int:
     if sys.platform != "linux":
         from safelaunch.cli.pass_through import pass_through
@@ -87,7 +67,9 @@ def _run(argv: Sequence[str]) -> int:
             print(f"safelaunch {version('safelaunch')}")
             return 0
         case ["plan", *rest]:
-            return _plan(rest)
+            from safelaunch.cli.plan import plan_command
+
+            return plan_command(rest)
         case ["launch", *rest]:
             return _launch(rest)
     return _launch(argv)

@@ -4,7 +4,9 @@ import json
 import sys
 from collections.abc import Callable, Collection, Sequence
 
+from safelaunch.cli.console import show
 from safelaunch.cli.plan_text import plan_lines
+from safelaunch.cli.request import read_request
 from safelaunch.errors import EXIT_REFUSED
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.estimate.advice import space_warnings
@@ -17,6 +19,7 @@ from safelaunch.policy.remedies import describe
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_forecast import foreseen_spike
 from safelaunch.sizes import GIB
+from safelaunch.supervisor.swap_hints import swap_hints
 
 
 def _bounds(size: Span) -> dict[str, int]:
@@ -87,11 +90,11 @@ def show_plan(
     share_weights: str,
     as_json: bool,
     disabled: Collection[str] = (),
-    swap_hints: Callable[[Spike | None], list[str]] = lambda _: [],
+    hints_for: Callable[[Spike | None], list[str]] = lambda _: [],
 ) -> int:
     plan = make_plan(job, budget, measured, share_weights=share_weights, disabled=disabled)
     spike = foreseen_spike(plan)
-    hints = swap_hints(spike)
+    hints = hints_for(spike)
     if as_json:
         swap = spike and {"bytes": spike.swap_bytes, "phase": spike.phase, "hints": hints}
         print(json.dumps(plan_document(plan) | {"swap": swap}, indent=2))
@@ -99,5 +102,20 @@ def show_plan(
         encoding = sys.stdout.encoding or "ascii"
         text = "\n".join(plan_lines(plan, unicode=encoding.lower().startswith("utf")))
         text += "".join(f"\n{'  ' if n else 'Swap: '}{hint}" for n, hint in enumerate(hints))
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        show(text)
     return EXIT_REFUSED if plan.refuses else 0
+
+
+def plan_command(argv: Sequence[str]) -> int:
+    request = read_request(argv, switches=["json"])
+    settings = request.settings
+    job, hints = request.read()
+    return show_plan(
+        job,
+        request.budgets()[0],
+        request.measured_peaks(settings.state_dir, hints),
+        share_weights=settings.share_weights,
+        as_json="json" in request.switches,
+        disabled=settings.disable_remedies,
+        hints_for=lambda spike: swap_hints(spike, settings),
+    )

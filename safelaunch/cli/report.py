@@ -6,31 +6,24 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
+from safelaunch.cli.console import show
+from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import UsageError
 from safelaunch.policy.summary import summarize
 from safelaunch.report.document import as_document
 from safelaunch.report.journals import find_run, read_run
 from safelaunch.report.page import DOCTYPE, as_page
 from safelaunch.report.terminal import as_text
-from safelaunch.settings import resolve_settings
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; `safelaunch report --help` shows the usage")
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser("safelaunch report", description="Say what happened in a run.")
+    parser = Parser("report", "Say what happened in a run.", reads_journals=True)
     about = "a run folder's name or path, or a --run-id (default: the latest run here)"
     parser.add_argument("run", metavar="RUN", nargs="?", help=about)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--html", metavar="FILE", type=Path, help="write a page with charts")
-    parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="where the journals are")
-    parser.add_argument("--settings", metavar="FILE", help="the settings file")
     return parser.parse_args(argv)
 
 
@@ -57,15 +50,12 @@ def _wants_colour() -> bool:
 
 def show_report(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
-    given = {name: getattr(arguments, name) for name in ("state_dir", "settings")}
-    flags = {name: value for name, value in given.items() if value is not None}
-    state_folder = resolve_settings(flags, os.environ).state_dir
+    state_folder = settings_of(arguments).state_dir
     summary = summarize(read_run(find_run(arguments.run, state_folder, os.environ)))
     if arguments.html:
         _write_page(arguments.html, as_page(summary))
     elif arguments.json:
         print(json.dumps(as_document(summary), indent=2))
     else:
-        text, encoding = as_text(summary, use_colour=_wants_colour()), sys.stdout.encoding
-        print(text.encode(encoding, "backslashreplace").decode(encoding))
+        show(as_text(summary, use_colour=_wants_colour()))
     return 0

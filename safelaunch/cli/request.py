@@ -11,13 +11,14 @@ from safelaunch.job.command import Command
 from safelaunch.job.flag_table import load_flag_table
 from safelaunch.job.installed import free_bytes
 from safelaunch.job.read import read_job
-from safelaunch.job.script_hints import check_script_exists, read_hints
+from safelaunch.job.script_file import check_script_exists
+from safelaunch.job.script_hints import read_hints
 from safelaunch.job.split import split_command
 from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.budget import Budget, user_cap
-from safelaunch.policy.causes import Cause
 from safelaunch.policy.estimate.forecast import Measured
 from safelaunch.policy.job import Job
+from safelaunch.policy.learned import learned_peaks
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings, resolve_settings
 from safelaunch.supervisor.runs import key_of
@@ -66,23 +67,7 @@ class Request:
         histories = (
             read_history(folder / JOURNAL_NAME) for folder in folders[-_RUNS_LEARNED_FROM:]
         )
-        return [
-            Measured(
-                phase,
-                peak_bytes,
-                _is_cut_off(ending.cause, ending.phase, phase),
-                ending.adjustments,
-            )
-            for history in histories
-            if {(each.script_digest, each.config_digest) for each in history.launches}
-            == {(hints.digest, hints.config_digest)}
-            for ending in history.endings
-            for phase, peak_bytes in ending.peak_bytes_by_phase.items()
-        ]
-
-
-def _is_cut_off(cause: str, last_phase: str | None, phase: str) -> bool:
-    return cause != Cause.SUCCESS and last_phase in (None, phase)
+        return learned_peaks(histories, hints)
 
 
 def read_request(argv: Sequence[str], switches: Sequence[str] = ()) -> Request:

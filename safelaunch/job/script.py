@@ -3,7 +3,6 @@
 import ast
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from safelaunch.errors import UsageError
 from safelaunch.job.documents import read_bytes
 from safelaunch.job.literals import Literals, called_name
 from safelaunch.job.options import UNKNOWN, Options, normal_key
+from safelaunch.job.script_file import syntax_tree
 from safelaunch.sizes import KIB
 
 MAX_SCRIPT_BYTES = 256 * KIB
@@ -205,9 +205,8 @@ def read_script(path: Path, options: Options, environ: Mapping[str, str]) -> Scr
     """`options` are the script's arguments. A script that we cannot read tells us nothing."""
     try:
         source = read_bytes(path, MAX_SCRIPT_BYTES)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            tree = ast.parse(source)
+        if (tree := syntax_tree(source)) is None:
+            return Script()
         nodes = list(ast.walk(tree))
         script = _describe(tree, nodes, Literals(nodes, options, environ))
     except (UsageError, SyntaxError, ValueError, RecursionError, MemoryError):

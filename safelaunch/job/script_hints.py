@@ -4,19 +4,17 @@ import ast
 import hashlib
 import os
 import re
-import shutil
-import sys
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from safelaunch.errors import UsageError
 from safelaunch.job.command import Command
+from safelaunch.job.literals import called_name
+from safelaunch.job.script_file import source_of, syntax_tree
 from safelaunch.policy.script import ScriptHints
 from safelaunch.protocol import CHECKPOINT_VARIABLE
 from safelaunch.sizes import MIB
 
-_MOST_SCRIPT_BYTES = 2 * MIB
+_MOST_CONFIG_BYTES = 2 * MIB
 # In order of preference.
 _RESUME_NAMES = (
     "resume_from_checkpoint",
@@ -33,41 +31,11 @@ _JSON_CONFIG = re.compile(r"(\bds|deepspeed|zero|fsdp|config|cfg|args).*\.json$"
 _REPEATERS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
 
 
-def check_script_exists(command: Command) -> None:
-    if command.is_module:
-        return
-    if command.is_program:
-        if shutil.which(command.script) is None:
-            exists = os.path.isfile(command.script)
-            problem = "is not an executable on PATH" if exists else "was not found on PATH"
-            raise UsageError(f"the program {command.script} {problem}")
-    elif not os.path.exists(command.script):
-        raise UsageError(f"the script {command.script} does not exist")
-
-
-def _module_file(name: str) -> Path | None:
-    stems = (Path(folder, *name.split(".")) for folder in ("", *sys.path))
-    files = (file for stem in stems for file in (Path(f"{stem}.py"), stem / "__main__.py"))
-    return next(filter(os.path.isfile, files), None)
-
-
-def _script_file(command: Command) -> Path | None:
-    if command.is_module:
-        return _module_file(command.script)
-    if not command.is_program:
-        return Path(command.script)
-    words = (command.script, *command.script_args)
-    if words[1:2] == ("-m",) and len(words) > 2:
-        return _module_file(words[2])
-    scripts = (word for word in words if word.endswith((".py", ".sh")) and os.path.isfile(word))
-    return Path(next(scripts, shutil.which(command.script) or command.script))
-
-
 def _resume_flag(tree: ast.AST) -> tuple[str, bool] | None:
     """The flag, and whether it takes a path."""
     found: dict[str, tuple[str, bool]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Call) and _called_name(node) in ("add_argument", "option"):
+        if isinstance(node, ast.Call) and called_name(node) in ("add_argument", "option"):
             keywords = {keyword.arg: ast.unparse(keyword.value) for keyword in node.keywords}
             action = keywords.get("action", "")
             is_switch = (
@@ -87,10 +55,6 @@ def _resume_flag(tree: ast.AST) -> tuple[str, bool] | None:
     return next((found[name] for name in _RESUME_NAMES if name in found), None)
 
 
-def _called_name(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
-
-
 def _trains_repeatedly(tree: ast.AST) -> bool:
     """Whether `train()` is reached twice or in a loop, directly or through functions."""
     functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
@@ -104,7 +68,7 @@ def _trains_repeatedly(tree: ast.AST) -> bool:
             return max(branches)
         count = sum(map(calls_in, ast.iter_child_nodes(node)))
         if isinstance(node, ast.Call):
-            name = _called_name(node)
+            name = called_name(node)
             if isinstance(node.func, ast.Attribute) and name == "train":
                 count += not re.search("model|net", ast.unparse(node.func.value).split("(")[0])
             elif name in functions:
@@ -125,21 +89,17 @@ def _config_digest(command: Command, script_text: str) -> str:
         if word.endswith((".yaml", ".yml", ".toml")) or _JSON_CONFIG.search(word):
             with suppress(OSError):
                 path = Path(os.path.expanduser(word))
-                if path.is_file() and path.stat().st_size <= _MOST_SCRIPT_BYTES:
+                if path.is_file() and path.stat().st_size <= _MOST_CONFIG_BYTES:
                     digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 
 
 def read_hints(command: Command, named_resume_flag: str | None) -> ScriptHints:
-    source = b""
-    if path := _script_file(command):
-        with suppress(OSError), open(path, "rb") as file:
-            source = file.read(_MOST_SCRIPT_BYTES)
+    source = source_of(command)
     flag, trains_repeatedly = None, False
-    with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tree = ast.parse(source)
-        flag, trains_repeatedly = _resume_flag(tree), _trains_repeatedly(tree)
+    if tree := syntax_tree(source):
+        with suppress(RecursionError):
+            flag, trains_repeatedly = _resume_flag(tree), _trains_repeatedly(tree)
     if named_resume_flag:
         flag = (named_resume_flag, True)
     text = source.decode(errors="replace")

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import UsageError, did_you_mean
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import Flag, FlagTable
-from safelaunch.settings import FIELDS, LAUNCHERS, did_you_mean, flag_of
+from safelaunch.settings import FIELDS, LAUNCHERS, flag_of
 
 TableOf = Callable[[str], FlagTable]
 

@@ -79,9 +79,8 @@ class ManyNodes(Team):
             journal = open_journal(None)
             history = journal.history
             name = digest_of(history.opened.seed if history.opened else 0)
-            has_checkpoint = any(save.mark and not save.problem for save in history.saves.values())
             is_first = not history.attempts and serial_of(journal.folder) == 1
-            self._council.offer((), RunChosen(name, has_checkpoint, is_first))
+            self._council.offer((), RunChosen(name, history.has_joint_checkpoint, is_first))
         else:
             with self._until_a_node_leaves():
                 chosen = self._council.wait((), RunChosen, self._leave_on_ctrl_c)

@@ -1,11 +1,33 @@
-"""Which recorded `train()` call a retry's call is, and whether it had really ended."""
+"""Which recorded `train()` call a retry's call is, whether it had ended, and where it starts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
 
 from safelaunch.policy.history import History
-from safelaunch.policy.records import LOOP_CALL, Saved
+from safelaunch.policy.records import LOOP_CALL, CallEnded, Saved
 from safelaunch.policy.stamps import without_stamps
-from safelaunch.protocol.training import Trait
+from safelaunch.protocol.training import TrainPlan, Trait
+
+
+@dataclass(frozen=True)
+class CallStart:
+    """Decided when the first rank asks, and then the same for all."""
+
+    started_from: str | None  # on the call's first attempt
+    checkpoint: str | None
+    save: Saved | None = None  # only one that the run wrote
+    ended: CallEnded | None = None
+    best_checkpoint: str | None = None
+    takes_no_step: bool = False
+    was_paused: bool = False
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What must be the same on every node, whose paths may differ."""
+        where = self.save.mark if self.save else self.checkpoint and PurePath(self.checkpoint).name
+        has_best = self.best_checkpoint is not None
+        return where, self.ended is not None, has_best, self.takes_no_step, self.was_paused
 
 
 def _has_ended(history: History, call: int) -> bool:
@@ -40,4 +62,27 @@ def was_paused(history: History, save: Saved) -> bool:
     is_latest_call = save.call == max(history.calls)
     return (
         stopped and Trait.SHORT_OF_END in save.traits and is_from_earlier_launch and is_latest_call
+    )
+
+
+def train_plan(start: CallStart, rank: int, asked_checkpoint: str | None) -> TrainPlan:
+    save, ended = start.save, start.ended
+    if save is None:
+        return TrainPlan(
+            overrides=start.checkpoint != asked_checkpoint, checkpoint=start.checkpoint
+        )
+    # A save that ended training in mid-epoch has that epoch's end still to come; a resume has not.
+    is_at_epoch_end = start.takes_no_step or Trait.MID_EPOCH not in save.traits
+    return TrainPlan(
+        overrides=True,
+        checkpoint=start.checkpoint,
+        is_ours=True,
+        takes_no_step=start.takes_no_step,
+        epoch_end_pending=save.epoch_end_pending and is_at_epoch_end and not ended,
+        # The callback that paused the training would remember to stop it again.
+        callbacks={} if start.was_paused else (ended or save).callbacks.get(rank, {}),
+        sampler=save.samplers.get(rank, {}),
+        end_folder=ended.end_folder if ended else None,
+        best_checkpoint=start.best_checkpoint,
+        result=ended.results[rank] if ended else {},
     )

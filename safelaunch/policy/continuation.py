@@ -173,10 +173,9 @@ def follow(
             if reason := run.history.stood_back:  # node 0 was gone before it could hear of that
                 return run, Choice(False, refusal=f"not resuming: {reason}\n--fresh starts anew")
             return run, Choice(True)
-    saves = would_continue.saves.values() if would_continue else ()
     if leader.has_checkpoint:
         lack = "node 0 has checkpoints of this run, and this node has no journal of it"
-    elif leader.is_its_first and any(save.mark and not save.problem for save in saves):
+    elif leader.is_its_first and would_continue and would_continue.has_joint_checkpoint:
         lack = "this node has checkpoints of a run, and node 0 has no journal of it"
     else:
         return None, Choice(False)

@@ -144,6 +144,11 @@ class History:
     def has_passed_over(self) -> bool:
         return bool(self._passed_over)
 
+    @property
+    def has_joint_checkpoint(self) -> bool:
+        """A good one that the nodes of a job saved together."""
+        return any(save.mark and not save.problem for save in self.saves.values())
+
     def _is_ruled_out(self, save: Saved) -> bool:
         return save.serial in self.unloadable or save.serial in self._passed_over
 

@@ -17,6 +17,14 @@ def why_loop_cannot_resume(
     return None
 
 
+def has_second_chance(
+    history: History, hints: ScriptHints, has_checkpoint_dir: bool, retries: int | None
+) -> bool:
+    """Whether an attempt that we ended now could be followed by one that resumes it."""
+    is_lost_loop = why_loop_cannot_resume(history, hints, has_checkpoint_dir)
+    return not (history.stood_back or is_lost_loop or retries == 0)
+
+
 def obstacle_to_restart(
     history: History,
     hints: ScriptHints,

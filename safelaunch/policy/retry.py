@@ -1,5 +1,6 @@
 """Whether to try again after an attempt, when, and with what changes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safelaunch.policy.causes import Cause, Sign
@@ -44,6 +45,7 @@ class Situation:
     memory_came_back: bool = False  # another program had taken it
     can_fall_back: bool = False  # to the checkpoint before the one that would not load
     failed_feature: str | None = None
+    can_ask_for_memory: bool = False  # of Slurm, by a requeue
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ class Decision:
     changes: tuple[Change, ...] = ()
     reason: str | None = None  # for stopping after a cause that is normally retried
     delay_s: float = 0.0
+
+
+def may_stop_early(
+    adjustments: Adjustments,
+    kill_would_take_us: bool,
+    can_retry: bool,
+    is_a_childs_doing: Callable[[], bool],
+) -> bool:
+    """The job might have fitted, so there must be a second chance, or else a kill of us too."""
+    if EARLY_STOP_OFF in adjustments:
+        return False
+    return kill_would_take_us or (can_retry and not is_a_childs_doing())
 
 
 def _changes(situation: Situation) -> tuple[Change, ...]:
@@ -102,6 +116,9 @@ def decide(situation: Situation) -> Decision:
         )
     if reason:
         return Decision(retry=False, changes=changes, reason=reason)
+    if situation.can_ask_for_memory and any(each.name == EARLY_STOP_OFF for each in changes):
+        # One kill by the kernel would mark the job OUT_OF_MEMORY.
+        return Decision(retry=False, reason="no remedy is left but more memory")
     is_fast_repeat = not changes and situation.lasted_s < _FAST_FAILURE_S
     repeats = min(situation.retries_without_progress, len(_BACK_OFF_S) - 1)
     return Decision(retry=True, changes=changes, delay_s=_BACK_OFF_S[repeats] * is_fast_repeat)

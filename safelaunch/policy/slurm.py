@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from signal import SIGUSR1, SIGUSR2
 
 from safelaunch.policy.budget import Budget
-from safelaunch.sizes import GIB, MIB, format_size
+from safelaunch.sizes import GIB, MIB, format_size, size_word
 
 LAST_MOMENT_S = 10  # before the end: an attempt that has not saved by then gives way to the requeue
 _UNMEASURED_SAVE_S = 300  # a 70B model's full state, at 3 GB/s
@@ -16,6 +16,7 @@ _SAVE_SPREAD = 2  # a shared file system is that much slower on a bad day
 _TIDYING_S = 20  # stopping the ranks, verifying the save and calling scontrol
 _POLL_EVERY_S = (2, 60)  # every job of a cluster asks the same controller
 _WARNING_WITHIN_S = 1800  # a --signal line asks for a few minutes' notice
+_SHARE_OF_A_WHOLE_JOB = 0.75  # nodes with unequal CPU counts differ a little from the mean
 _NEED_MARGIN = 1.25
 _LEAST_GROWTH = 1.5  # a kill hides the true peak, and each requeue costs a wait in the queue
 
@@ -91,6 +92,12 @@ def obstacle_to_requeue(job: SlurmJob, max_requeues: int) -> str | None:
     return None
 
 
+def obstacle_to_more_time(job: SlurmJob, has_progressed: bool) -> str | None:
+    if has_progressed or job.is_preempted:
+        return None
+    return "it has left no new checkpoint, so it would end the same way"
+
+
 def is_slurms(limit: Budget) -> bool:
     return limit.source.startswith("Slurm job")
 
@@ -118,7 +125,11 @@ def largest_request(
     return min(limits, key=lambda limit: limit.bytes)
 
 
-def obstacle_to_growth(allocated_bytes: int, shortfall_bytes: int, most: NodeMemory) -> str | None:
+def obstacle_to_growth(
+    job: SlurmJob, allocated_bytes: int, shortfall_bytes: int, most: NodeMemory
+) -> str | None:
+    if allocated_bytes < (job.node_bytes or 0) * _SHARE_OF_A_WHOLE_JOB:
+        return "the limit is this step's own, well below the job's"
     need_bytes = allocated_bytes + shortfall_bytes
     if most.bytes // MIB * MIB > need_bytes:
         return None
@@ -126,4 +137,4 @@ def obstacle_to_growth(allocated_bytes: int, shortfall_bytes: int, most: NodeMem
 
 
 def mem_flag(size_bytes: int) -> str:
-    return f"--mem={size_bytes // GIB}G" if size_bytes % GIB == 0 else f"--mem={size_bytes // MIB}M"
+    return f"--mem={size_word(size_bytes // MIB * MIB)}"

@@ -1,11 +1,10 @@
 """What to tell a user whose job swap could carry, with the commands that provide it."""
 
-import math
 import shlex
 from dataclasses import dataclass
 
 from safelaunch.policy.swap import NEARLY_ALL, SPIKE_PHASES, Spike, SwapSupply
-from safelaunch.sizes import GIB, MIB, format_size
+from safelaunch.sizes import format_size, size_word
 
 SWAPPINESS_COMMAND = "sudo sysctl vm.swappiness=10"
 
@@ -18,11 +17,6 @@ class SwapSituation:
     new_file: str | None = None  # where one of the needed size could go
     is_root: bool = False
     has_swap_file: bool = False  # by --swap-file
-
-
-def size_word(size_bytes: int) -> str:
-    """As our flags and fallocate read it."""
-    return f"{size_bytes // GIB}G" if size_bytes % GIB == 0 else f"{math.ceil(size_bytes / MIB)}M"
 
 
 def commands_to_add(size_bytes: int, path: str, *, is_root: bool) -> str:

@@ -2,40 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from safelaunch.checkpoints.manifest import written_s
-from safelaunch.policy import sameness
-from safelaunch.policy.calls import identify_call, was_paused
-from safelaunch.policy.records import LOOP_CALL, CallBegan, CallEnded, Saved
+from safelaunch.policy import exactness
+from safelaunch.policy.calls import CallStart, identify_call, train_plan, was_paused
+from safelaunch.policy.records import LOOP_CALL, CallBegan
 from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.same_job import edits_since
 from safelaunch.protocol import Message
 from safelaunch.protocol.training import TrainBegins, TrainPlan, Trait
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.guard import DifferentJobError, adopt, check_same_job, edits_since
+from safelaunch.supervisor.guard import DifferentJobError, adopt, check_same_job
 from safelaunch.supervisor.naming import shown
 from safelaunch.supervisor.server import Rank
-
-
-@dataclass(frozen=True)
-class _Start:
-    """Decided when the first rank asks, and then the same for all."""
-
-    started_from: str | None  # on the call's first attempt
-    checkpoint: str | None
-    save: Saved | None = None  # only one that the run wrote
-    ended: CallEnded | None = None
-    best_checkpoint: str | None = None
-    takes_no_step: bool = False
-    was_paused: bool = False
-
-    @property
-    def identity(self) -> tuple[object, ...]:
-        """What must be the same on every node, whose paths may differ."""
-        where = self.save.mark if self.save else self.checkpoint and Path(self.checkpoint).name
-        has_best = self.best_checkpoint is not None
-        return where, self.ended is not None, has_best, self.takes_no_step, self.was_paused
 
 
 class CallDesk:
@@ -46,7 +27,7 @@ class CallDesk:
         self._begun: dict[int, int] = defaultdict(int)  # by rank, across a shell script's processes
         self._calls_of_process: dict[Rank, list[int]] = defaultdict(list)
         self._training: dict[Rank, int] = {}
-        self._starts: dict[int, _Start] = {}
+        self._starts: dict[int, CallStart] = {}
 
     def call_of(self, rank: Rank) -> int:
         return self._training.get(rank, LOOP_CALL)
@@ -103,18 +84,18 @@ class CallDesk:
             self._announce(call, start, message, accepted)
         if start.ended:
             self.leave(rank)  # it saves nothing, and reports no end
-        return _plan(start, rank.number, message.asked_checkpoint)
+        return train_plan(start, rank.number, message.asked_checkpoint)
 
-    def _first(self, rank: Rank, call: int, message: TrainBegins) -> _Start:
+    def _first(self, rank: Rank, call: int, message: TrainBegins) -> CallStart:
         asked = message.asked_checkpoint
         if message.asked_as_call is not None:
             asked = self._starts[self._calls_of_process[rank][message.asked_as_call]].started_from
         if asked:
             adopt(self._run, call, asked)
         self._run.outputs.warn_of_foreign_checkpoints(Path(message.output_folder), asked)
-        return _Start(asked, asked)
+        return CallStart(asked, asked)
 
-    def _retry(self, call: int, message: TrainBegins) -> _Start:
+    def _retry(self, call: int, message: TrainBegins) -> CallStart:
         history, vault = self._run.history, self._run.vault
         started_from = history.first_record(call).started_from
         self._check_nobody_carried_on(message.asked_checkpoint)
@@ -126,18 +107,18 @@ class CallDesk:
                 for save in saves:
                     vault.keep(save)
                 best = paths[1] if ended.best_save else None
-                return _Start(started_from, paths[0], saves[0], ended, best, takes_no_step=True)
+                return CallStart(started_from, paths[0], saves[0], ended, best, takes_no_step=True)
         if (found := vault.newest_good(call)) is None:
-            return _Start(started_from, started_from)
+            return CallStart(started_from, started_from)
         save, path = found
         vault.keep(save)
         if save.is_rescue:
             self._run.outputs.put_back_leftovers()
         if save.is_adopted:
-            return _Start(started_from, path)
+            return CallStart(started_from, path)
         if was_paused(history, save):
-            return _Start(started_from, path, save, was_paused=True)
-        return _Start(started_from, path, save, takes_no_step=save.is_last)
+            return CallStart(started_from, path, save, was_paused=True)
+        return CallStart(started_from, path, save, takes_no_step=save.is_last)
 
     def _check_nobody_carried_on(self, asked: str | None) -> None:
         """Between two launches, the user may have trained further without us."""
@@ -156,46 +137,23 @@ class CallDesk:
             )
 
     def _announce(
-        self, call: int, start: _Start, message: TrainBegins, accepted: list[str]
+        self, call: int, start: CallStart, message: TrainBegins, accepted: list[str]
     ) -> None:
         run, save = self._run, start.save
         which = f"train() call {call + 1}" if len(run.history.calls) > 1 else "training"
         if message.cannot_resume:
             run.say(f"after a sudden kill, a retry would start again: {message.cannot_resume}")
         if save is None:
-            if reasons := sameness.why_draws_differ(message.traits, self._adjustments()):
+            if reasons := exactness.why_draws_differ(message.traits, self._adjustments()):
                 run.say(f"{which} may differ from a plain launch: {reasons[0]}")
             return
         traits = {*message.traits, *save.traits, *[Trait.PAUSED] * start.was_paused}
-        reasons = sameness.why_inexact(traits, self._adjustments(), start.takes_no_step)
+        reasons = exactness.why_inexact(traits, self._adjustments(), start.takes_no_step)
         if save.is_rescue and run.history.script_amends_saves:
             reasons.append("the rescue checkpoint lacks the files that the script adds to its own")
         action = f"resumes after step {save.step}"
         if start.takes_no_step:
             action = f"had ended at step {save.step} and is restored"
         source = "" if save.is_private else f" from {shown(save.path)}"
-        verdict = sameness.exactness(accepted + reasons + edits_since(run, save))
+        verdict = exactness.verdict(accepted + reasons + edits_since(run.history, run.hints, save))
         run.say(f"{which} {action}{source}: {verdict}")
-
-
-def _plan(start: _Start, rank: int, asked_checkpoint: str | None) -> TrainPlan:
-    save, ended = start.save, start.ended
-    if save is None:
-        return TrainPlan(
-            overrides=start.checkpoint != asked_checkpoint, checkpoint=start.checkpoint
-        )
-    # A save that ended training in mid-epoch has that epoch's end still to come; a resume has not.
-    is_at_epoch_end = start.takes_no_step or Trait.MID_EPOCH not in save.traits
-    return TrainPlan(
-        overrides=True,
-        checkpoint=start.checkpoint,
-        is_ours=True,
-        takes_no_step=start.takes_no_step,
-        epoch_end_pending=save.epoch_end_pending and is_at_epoch_end and not ended,
-        # The callback that paused the training would remember to stop it again.
-        callbacks={} if start.was_paused else (ended or save).callbacks.get(rank, {}),
-        sampler=save.samplers.get(rank, {}),
-        end_folder=ended.end_folder if ended else None,
-        best_checkpoint=start.best_checkpoint,
-        result=ended.results[rank] if ended else {},
-    )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from safelaunch.checkpoints.verify import step_of
-from safelaunch.policy import sameness
+from safelaunch.policy import exactness
 from safelaunch.policy.records import LOOP_CALL, CallBegan, Saved
 from safelaunch.policy.restart import why_loop_cannot_resume
 from safelaunch.protocol import Message, Proceed
@@ -72,7 +72,7 @@ class LoopDesk:
         if recorded is None and loaded:
             adopt(run, LOOP_CALL, loaded)
         if save and (loaded or Trait.UNSEEN_SAVE in save.traits):
-            verdict = sameness.exactness(accepted + sameness.why_inexact(save.traits, {}, False))
+            verdict = exactness.verdict(accepted + exactness.why_inexact(save.traits, {}, False))
             run.say(f"training resumes from {shown(save.path)}: {verdict}")
         elif reason := why_loop_cannot_resume(
             run.history, run.hints, bool(run.settings.checkpoint_dir)

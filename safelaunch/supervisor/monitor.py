@@ -7,8 +7,8 @@ from safelaunch.policy import watchdog
 from safelaunch.policy.causes import Cause, Sign
 from safelaunch.policy.diagnose import Diagnosis, Failure
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.policy.restart import why_loop_cannot_resume
-from safelaunch.policy.retry import EARLY_STOP_OFF
+from safelaunch.policy.restart import has_second_chance
+from safelaunch.policy.retry import may_stop_early
 from safelaunch.protocol import Phase
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks import Desks
@@ -87,17 +87,13 @@ class Monitor:
             self.intervention = self.intervention or Diagnosis(Cause.STALLED, blamed)
 
     def _may_stop_early(self) -> bool:
-        """The job might have fitted, so there must be a second chance, or else a kill of us too."""
         run = self._run
-        if EARLY_STOP_OFF in self._adjustments:
-            return False
-        is_lost_loop = why_loop_cannot_resume(
-            run.history, run.hints, bool(run.settings.checkpoint_dir)
+        can_retry = bool(self._roster.ranks()) and has_second_chance(
+            run.history, run.hints, bool(run.settings.checkpoint_dir), run.settings.retries
         )
-        can_retry = self._roster.ranks() and not (
-            run.history.stood_back or is_lost_loop or run.settings.retries == 0
+        return may_stop_early(
+            self._adjustments, self._kill_would_take_us, can_retry, self._is_a_childs_doing
         )
-        return self._kill_would_take_us or (bool(can_retry) and not self._is_a_childs_doing())
 
     def _is_a_childs_doing(self) -> bool:
         """The kernel would kill that program alone, and a script may expect it: a sandbox, say."""

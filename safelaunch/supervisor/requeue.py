@@ -9,11 +9,9 @@ from safelaunch.policy.causes import Cause
 from safelaunch.policy.ending import Ending
 from safelaunch.policy.slurm import SlurmJob
 from safelaunch.settings import Settings
-from safelaunch.sizes import MIB
 from safelaunch.supervisor.runs import has_live_launch
 
 _BY_HAND = "submit it again to continue"
-_SHARE_OF_A_WHOLE_JOB = 0.75  # nodes with unequal CPU counts differ a little from the mean
 
 
 class Requeuer:
@@ -49,10 +47,9 @@ class Requeuer:
                 return []
             subject = f"{self._name} {why or 'is near its time limit'}"
             obstacle = obstacle or slurm.obstacle_to_requeue(job, self._settings.max_requeues)
+            obstacle = obstacle or slurm.obstacle_to_more_time(job, ending.has_progressed)
             if not self._settings.requeue:
                 obstacle = "--requeue is off"
-            elif not (obstacle or ending.has_progressed or job.is_preempted):
-                obstacle = "it has left no new checkpoint, so it would end the same way"
             if obstacle:
                 return [f"{subject}, and is not requeued: {obstacle}"]
             self._controller.requeue()
@@ -80,9 +77,9 @@ class Requeuer:
                 job,
             )
             obstacle = obstacle or slurm.obstacle_to_requeue(job, self._settings.max_requeues)
-            if allocation.bytes < (job.node_bytes or 0) * _SHARE_OF_A_WHOLE_JOB:
-                obstacle = obstacle or "the limit is this step's own, well below the job's"
-            obstacle = obstacle or slurm.obstacle_to_growth(allocation.bytes, shortfall_bytes, most)
+            obstacle = obstacle or slurm.obstacle_to_growth(
+                job, allocation.bytes, shortfall_bytes, most
+            )
             if obstacle:
                 return [f"{self._name} is not requeued with more memory: {obstacle}", advice]
             controller.requeue()
@@ -97,7 +94,7 @@ class Requeuer:
             self._controller.set_memory(after_bytes)
         except SlurmError as error:
             return self._hold_back(f"{self._name} is requeued, but cannot have {flag}: {error}")
-        before = slurm.mem_flag(before_bytes // MIB * MIB)
+        before = slurm.mem_flag(before_bytes)
         return [f"{self._name} is requeued with {flag} in place of {before}, {self._count(job)}"]
 
     def _hold_back(self, problem: str) -> list[str]:

@@ -10,7 +10,6 @@ from safelaunch.policy.records import Saved
 from safelaunch.policy.remedy import Adjustments
 from safelaunch.policy.restart import obstacle_to_restart
 from safelaunch.policy.retry import (
-    EARLY_STOP_OFF,
     RETRIED_CAUSES,
     Decision,
     Situation,
@@ -113,11 +112,7 @@ class Retrier:
             memory_came_back=may_retry and self._memory_comes_back(outcome),
             can_fall_back=self._can_fall_back(outcome),
             failed_feature=outcome.evidence.failed_feature,
+            can_ask_for_memory=bool(run.settings.requeue_memory) and is_slurms(outcome.limit),
         )
         self._without_progress += 1
-        decision = decide(situation)
-        is_gamble = any(change.name == EARLY_STOP_OFF for change in decision.changes)
-        if is_gamble and run.settings.requeue_memory and is_slurms(outcome.limit):
-            # One kill by the kernel would mark the job OUT_OF_MEMORY.
-            return Decision(retry=False, reason="no remedy is left but more memory")
-        return decision
+        return decide(situation)

@@ -227,21 +227,30 @@ def test_the_help_fits_two_screens_and_keeps_its_columns_apart(tmp_path):
     assert all(re.fullmatch(r"  --\S+( \S+)?  +\S.*", line) for line in flags)
 
 
-def test_only_a_launchers_imports_go_without_the_collector(tmp_path):
-    launcher = tmp_path / "torchrun"
-    launcher.write_text(
-        f"#!{sys.executable}\n"
-        "import argparse, gc\n"
-        "print(gc.get_threshold()[0])\n"
-        "parser = argparse.ArgumentParser()\n"
-        "parser.add_argument('script')\n"
-        "parser.parse_args()\n"
-        "print(gc.get_threshold()[0], gc.isenabled(), gc.get_freeze_count() > 1000)\n"
-    )
+def as_torchrun(folder, code):
+    """A launcher that needs no torch. Returns it, and the variables under which it is found."""
+    launcher = folder / "torchrun"
+    parser = "parser = argparse.ArgumentParser(); parser.add_argument('script')"
+    launcher.write_text(f"#!{sys.executable}\nimport argparse, gc\n{parser}\n{code}")
     launcher.chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "XDG_CACHE_HOME": tmp_path}
+    return launcher, {"PATH": f"{folder}:{os.environ['PATH']}", "XDG_CACHE_HOME": folder}
+
+
+def test_only_a_launchers_imports_go_without_the_collector(tmp_path):
+    code = "print(gc.get_threshold()[0]); parser.parse_args()\n"
+    code += "print(gc.get_threshold()[0], gc.isenabled(), gc.get_freeze_count() > 1000)"
+    launcher, env = as_torchrun(tmp_path, code)
     usual = harness.run([launcher, launcher], tmp_path).ok().stdout.split()[0]
     as_launcher = harness.safelaunch(["--launcher=torchrun", launcher], tmp_path, env=env).ok()
     assert as_launcher.stdout.split() == ["10000000", usual, "True", "True"]
     as_job = harness.safelaunch(["--launcher=none", launcher, launcher], tmp_path).ok()
     assert as_job.stdout.split() == [usual, usual, "True", "False"]
+
+
+def test_a_script_that_comes_through_a_pipe_is_left_for_the_job(tmp_path):
+    _, env = as_torchrun(tmp_path, "exec(open(parser.parse_args().script).read())")
+    command = ["--launcher=torchrun", "/dev/stdin"]
+    job = harness.start_safelaunch(command, tmp_path, env=env, stdin=subprocess.PIPE)
+    with job.process.stdin as pipe:
+        pipe.write(b"print('trained')")
+    assert job.finish().ok().stdout == "trained\n"

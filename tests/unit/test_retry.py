@@ -175,3 +175,10 @@ def test_own_remedies_are_read_from_the_settings_file(tmp_path):
 def test_a_bad_setting_is_named(name, value, message):
     with pytest.raises(UsageError, match=message):
         resolve_settings({name: value}, {})
+
+
+def test_a_job_that_may_ask_slurm_for_more_is_not_left_to_the_kernel():
+    stopped = {"sign": Sign.NO_TIME_TO_SAVE}
+    assert decide(situation(**stopped)).retry
+    decision = decide(situation(**stopped, can_ask_for_memory=True))
+    assert (decision.retry, decision.changes) == (False, ())

@@ -95,8 +95,9 @@ def test_memory_grows_with_the_need_up_to_what_enough_nodes_have():
     assert most.bytes == 256 * GIB  # the job needs two such nodes
     assert slurm.largest_request(512 * GIB, sizes, 200 * GIB, JOB).bytes == 200 * GIB
     assert slurm.largest_request(100 * GIB, sizes, None, JOB).bytes == 100 * GIB
-    assert slurm.obstacle_to_growth(64 * GIB, 136 * GIB, most) is None
-    assert "partition gpu have 256 GiB" in slurm.obstacle_to_growth(256 * GIB, 0, most)
+    assert slurm.obstacle_to_growth(JOB, 64 * GIB, 136 * GIB, most) is None
+    assert "partition gpu have 256 GiB" in slurm.obstacle_to_growth(JOB, 256 * GIB, 0, most)
+    assert "this step's own" in slurm.obstacle_to_growth(JOB, 8 * GIB, 0, most)
 
 
 def command(launcher="accelerate", script="train.py", **options):

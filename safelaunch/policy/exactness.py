@@ -1,10 +1,10 @@
-"""Whether a resume is the same job, and how exactly it continues it."""
+"""How exactly a resume continues the training."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from safelaunch.policy.loader_remedies import LOADER_PERSISTENCE, LOADER_WORKERS
 from safelaunch.policy.remedy import Adjustments
-from safelaunch.protocol.training import Trait, digest
+from safelaunch.protocol.training import Trait
 
 _REASONS = {
     Trait.OWN_RESUME_CODE: "the script's own resume code decides the data order and random draws",
@@ -36,17 +36,6 @@ _REASONS_BY_REMEDY = {
 _AFTER_THE_LAST_STEP = (Trait.CALLBACK_STATE, Trait.OWN_RESUME_CODE, Trait.UNSEEN_SAVE)
 
 
-def differences(recorded: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A fact that only one side has is no difference: a library adds some, a probe may fail."""
-    return [
-        f"{name} is not the same"
-        if "#" in (value[:1], now[name][:1])
-        else f"{name} was {value} and is now {now[name]}"
-        for name, value in recorded.items()
-        if now.get(name, value) not in (value, digest(value))  # a journal may hold it in the clear
-    ]
-
-
 def why_draws_differ(traits: Collection[str], adjustments: Adjustments) -> list[str]:
     """Why the batches and random draws are not those of an undisturbed run."""
     return _why_data_draws_differ(traits, adjustments) + [
@@ -73,5 +62,5 @@ def why_inexact(traits: Collection[str], adjustments: Adjustments, is_last: bool
     return why_draws_differ(traits, adjustments) + reasons
 
 
-def exactness(reasons: Collection[str]) -> str:
+def verdict(reasons: Collection[str]) -> str:
     return f"may not be exact: {'; '.join(reasons)}" if reasons else "exact"
