@@ -30,7 +30,11 @@ SCHEDULES = {
 }
 WAYS = {
     "plain": ["accelerate", "launch"],
-    "--max_restarts": ["accelerate", "launch", "--max_restarts", RETRIES],
+    # With the default rendezvous, gloo reads the dead ranks' addresses from the store and hangs.
+    "--max_restarts": [
+        *("env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", "accelerate", "launch"),
+        *("--rdzv_backend", "c10d", "--max_restarts", RETRIES),
+    ],
     "shell loop": [*shell_loop(1 + RETRIES), "accelerate", "launch"],
     "safelaunch": ["safelaunch", "--retries", RETRIES],
 }
