@@ -24,8 +24,9 @@ def open_folder():
         yield Path(folder)
 
 
-@pytest.fixture(scope="session")
-def old_python():
+@pytest.fixture
+def old_python(monkeypatch):
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # or it cannot resume
     python = os.environ.get("SAFELAUNCH_TEST_OLD_PYTHON")
     if not python:
         pytest.skip("needs transformers 4: `make test` sets it up")

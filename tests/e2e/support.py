@@ -23,6 +23,11 @@ def strain_job(**arguments):
     return [harness.JOBS / "strain_job.py", harness.tiny_model(), json.dumps(arguments)]
 
 
+def demo_job():
+    script = [harness.ROOT / "demo" / "train.py", "--model_name_or_path", harness.tiny_model()]
+    return [*harness.ddp_flags(2), *script, "--output_dir", "out"]
+
+
 def endings_in(folder):
     return [each["cause"] for each in harness.journal_records(folder, "attempt_ended")]
 

@@ -7,15 +7,10 @@ import pytest
 
 from safelaunch.sizes import MIB
 from tests import harness
-from tests.e2e.support import DIRECT, in_private_mounts, made
+from tests.e2e.support import DIRECT, demo_job, in_private_mounts, made
 
 SHORT_BY_BYTES = 300 * MIB
 KERNEL_ONLY = ["--watchdog", "off"]
-
-
-def demo_job():
-    script = [harness.ROOT / "demo" / "train.py", "--model_name_or_path", harness.tiny_model()]
-    return [*harness.ddp_flags(2), *script, "--output_dir", "out"]
 
 
 def test_a_job_that_the_kernel_kills_finishes_under_safelaunch(tmp_path, cgroups):

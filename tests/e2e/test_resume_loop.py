@@ -134,3 +134,10 @@ def test_ranks_that_each_run_under_a_safelaunch_of_their_own_are_left_alone(tmp_
     assert (first.status, second.status) == (137, 1)
     assert "some of the job's ranks do not run under this safelaunch" in first.said
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["step_4", "step_8"]
+
+
+def test_on_the_old_stack(tmp_path, old_python):
+    expected = undisturbed(tmp_path / "reference", [LOOP], python=old_python)
+    with_faults(tmp_path / "ours", [LOOP], "step-10 save-12", python=old_python)
+    assert steps_in(tmp_path / "ours") == f"{span(1, 9)} {span(9, 12)} {span(9, 12)}"
+    assert result_in(tmp_path / "ours") == expected

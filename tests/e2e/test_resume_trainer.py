@@ -155,13 +155,12 @@ def test_zero_2_under_the_deepspeed_launcher(tmp_path):
 
 def test_rotation_that_keeps_a_foreign_checkpoint_and_deletes_each_new_one(tmp_path, old_python):
     """transformers 4 rotates by number, and 5 does when the saves come fast."""
-    options = {"env": {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}, "python": old_python}
     job = trainer_job(save_total_limit=1)
     for name in ("plain", "ours"):
         (tmp_path / name / "out/checkpoint-500").mkdir(parents=True)
-    expected = undisturbed(tmp_path / "plain", job, **options)
+    expected = undisturbed(tmp_path / "plain", job, python=old_python)
     assert [path.name for path in tmp_path.glob("plain/out/checkpoint-*")] == ["checkpoint-500"]
-    with_faults(tmp_path / "ours", job, "step-10", **options)
+    with_faults(tmp_path / "ours", job, "step-10", python=old_python)
     assert steps_in(tmp_path / "ours") == f"{span(1, 9)} {span(9, 12)}"
     assert result_in(tmp_path / "ours") == expected
     assert not list(tmp_path.glob("ours/.safelaunch/runs/*/kept"))
@@ -169,10 +168,9 @@ def test_rotation_that_keeps_a_foreign_checkpoint_and_deletes_each_new_one(tmp_p
 
 def test_on_transformers_4(tmp_path, old_python):
     job = trainer_job("stages", "refuses-used-folder", eval_strategy="epoch", save_steps=3)
-    env = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
-    expected = undisturbed(tmp_path / "reference", job, ranks=2, env=env, python=old_python)
+    expected = undisturbed(tmp_path / "reference", job, ranks=2, python=old_python)
     folder = tmp_path / "ours"
-    with_faults(folder, job, "save-a3 step-a8 step-b11", ranks=2, env=env, python=old_python)
+    with_faults(folder, job, "save-a3 step-a8 step-b11", ranks=2, python=old_python)
     assert result_in(folder) == expected
 
 

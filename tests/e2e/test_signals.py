@@ -87,15 +87,14 @@ def test_a_shell_around_the_ranks_may_die_and_a_rescue_is_superseded(tmp_path):
 
 def test_transformers_4_is_rescued_at_an_epochs_last_step(tmp_path, old_python):
     script = strain_job(save_strategy="no", evaluation_strategy="epoch")
-    options = {"python": old_python, "env": {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": 1}}
-    reference = undisturbed(tmp_path / "reference", script, **options)
+    reference = undisturbed(tmp_path / "reference", script, python=old_python)
     folder = tmp_path / "ours"
     job = held_job(folder, [*DIRECT, *script], "hold=6", python=old_python)
     job.process.terminate()
     wait_until_said(job, "SIGTERM: saving")
     (folder / "go").touch()
     assert "saved step 6" in job.finish().said
-    harness.safelaunch([*DIRECT, *script], folder, **options).ok()
+    harness.safelaunch([*DIRECT, *script], folder, python=old_python).ok()
     assert (steps_in(folder), result_in(folder)) == (span(1, 12), reference)
 
 
