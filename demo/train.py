@@ -13,6 +13,7 @@ import transformers
 MIB = 1024 * 1024
 WORKER_BUFFER_BYTES = 150 * MIB
 RANK_BUFFER_BYTES = 400 * MIB
+activations: list[torch.Tensor] = []
 
 
 class Samples(torch.utils.data.Dataset):
@@ -31,38 +32,45 @@ class Samples(torch.utils.data.Dataset):
 
 
 class ProgressiveResizing(transformers.TrainerCallback):
+    def __init__(self, samples: Samples) -> None:
+        self.samples = samples
+
     def on_epoch_begin(self, args, state, control, **kwargs) -> None:
-        samples.are_large = state.epoch >= 1
+        self.samples.are_large = state.epoch >= 1
 
     def on_step_begin(self, args, state, control, **kwargs) -> None:
         if state.epoch > 1.3 and not activations:
             activations.append(torch.ones(RANK_BUFFER_BYTES, dtype=torch.uint8))
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--model_name_or_path", required=True)
-parser.add_argument("--output_dir", required=True)
-options = parser.parse_args()
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--model_name_or_path", required=True)
+    parser.add_argument("--output_dir", required=True)
+    options = parser.parse_args()
 
-samples = Samples()
-activations: list[torch.Tensor] = []
-trainer = transformers.Trainer(
-    model=transformers.AutoModelForCausalLM.from_pretrained(options.model_name_or_path),
-    args=transformers.TrainingArguments(
-        output_dir=options.output_dir,
-        use_cpu=True,
-        per_device_train_batch_size=2,
-        num_train_epochs=2,
-        save_steps=7,
-        dataloader_num_workers=4,
-        dataloader_prefetch_factor=1,
-        ddp_find_unused_parameters=False,
-        report_to=[],
-        disable_tqdm=not os.isatty(2),
-    ),
-    train_dataset=samples,
-    callbacks=[ProgressiveResizing()],
-)
-trainer.train()
-trainer.save_model()
-torch.distributed.destroy_process_group()
+    samples = Samples()
+    trainer = transformers.Trainer(
+        model=transformers.AutoModelForCausalLM.from_pretrained(options.model_name_or_path),
+        args=transformers.TrainingArguments(
+            output_dir=options.output_dir,
+            use_cpu=True,
+            per_device_train_batch_size=2,
+            num_train_epochs=2,
+            save_steps=7,
+            dataloader_num_workers=4,
+            dataloader_prefetch_factor=1,
+            ddp_find_unused_parameters=False,
+            report_to=[],
+            disable_tqdm=not os.isatty(2),
+        ),
+        train_dataset=samples,
+        callbacks=[ProgressiveResizing(samples)],
+    )
+    trainer.train()
+    trainer.save_model()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,14 +1,12 @@
-"""Holds SIGTERM, SIGUSR1 and SIGUSR2 back from ranks, launchers and workers until a save is done.
+"""Holds SIGTERM, SIGUSR1 and SIGUSR2 back from ranks and launchers until a save is done.
 
-Slurm signals every process at once. A launcher would then end its ranks within seconds, and a
-loader worker's death would end its rank. Handlers are used, and not masks or SIG_IGN, since the
-programs that a script starts would inherit those.
+Slurm signals every process at once. A launcher would then end its ranks within seconds.
+Handlers are used, and not masks or SIG_IGN, since the programs that a script starts would inherit
+those.
 """
 
-import functools
 import os
 import signal
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -98,53 +96,8 @@ def _starts_a_program(original: Callable[..., None], /, *args: Any, **kwargs: An
         put_up_gate()
 
 
-def _obey_only(parent_pid: int) -> None:
-    while True:
-        sender_pid = signal.sigwaitinfo(SAVE_SIGNALS).si_pid
-        if sender_pid == parent_pid or os.getppid() != parent_pid:
-            os._exit(0)  # as torch's own handler does
-
-
-def _shield_workers(module: Any) -> None:
-    original, rank_pid = module._worker_loop, os.getpid()
-
-    @functools.wraps(original)
-    def worker_loop(*args: Any, **kwargs: Any) -> Any:
-        # Only a handler in C can tell who sent a signal. A forked worker has no other thread yet.
-        if os.getppid() == rank_pid:
-            signal.pthread_sigmask(signal.SIG_BLOCK, SAVE_SIGNALS)
-            threading.Thread(target=_obey_only, args=(rank_pid,), daemon=True).start()
-            os.register_at_fork(after_in_child=_unblock)
-            _unblock_for_programs()
-        return original(*args, **kwargs)
-
-    module._worker_loop = worker_loop
-
-
-def _unblock() -> None:
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SAVE_SIGNALS)
-
-
-def _unblock_for_programs() -> None:
-    """A decoder that a data set starts would inherit the mask, and ignore `terminate()`."""
-    import subprocess
-
-    original = subprocess.Popen.__init__
-
-    @functools.wraps(original)
-    def start(*args: Any, **kwargs: Any) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, SAVE_SIGNALS)
-        try:
-            original(*args, **kwargs)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    subprocess.Popen.__init__ = start  # type: ignore[method-assign]
-
-
 def install() -> None:
     wrap(signal, "signal", _program_sets_handler)
     wrap(signal, "getsignal", _program_gets_handler)
     os.register_at_fork(after_in_child=_take_down_gate)
     on_import("subprocess", lambda module: wrap(module.Popen, "__init__", _starts_a_program))
-    on_import("torch.utils.data._utils.worker", _shield_workers)

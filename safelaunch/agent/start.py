@@ -4,7 +4,7 @@ import functools
 import importlib
 import os
 
-from safelaunch.agent import launcher, life, seeds, shield, stacks
+from safelaunch.agent import launcher, life, seeds, shield, stacks, workers
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link, started_by_a_rank
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
@@ -25,6 +25,7 @@ _FEATURES = (
 @functools.cache
 def start() -> None:
     if started_by_a_rank():
+        workers.install_in_child()
         return
     runtime_folder = os.environ[RUNTIME_DIR_VARIABLE]
     welcome = link.connect(os.path.join(runtime_folder, SOCKET_NAME))
@@ -38,6 +39,7 @@ def start() -> None:
     life.report_endings()
     with stepping_aside("saving on a signal"):
         shield.install()
+        workers.install()
     with stepping_aside("the ranks' stacks"):
         stacks.install(runtime_folder)
     seeds.install(welcome.seed)

@@ -4,6 +4,8 @@ import os
 import signal
 import sys
 
+import pytest
+
 from tests import harness
 from tests.e2e.support import DIRECT, made, result_in, span, steps_in, strain_job, undisturbed
 
@@ -118,9 +120,10 @@ def test_ctrl_c_cuts_a_stop_short(tmp_path):
     assert job.finish().status == 143
 
 
-def test_a_training_rank_can_still_end_its_own_children(tmp_path):
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_obey_only_their_rank_and_other_children_are_as_ever(tmp_path, method):
     (tmp_path / "job.py").write_text("""
-import multiprocessing, subprocess, time
+import multiprocessing, os, subprocess, sys, time, psutil
 
 class Decoded(list):
     def __getitem__(self, index):
@@ -132,16 +135,20 @@ if __name__ == "__main__":
     import torch
     weight = torch.ones(1, requires_grad=True)
     torch.optim.SGD([weight]).step()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
+    multiprocessing.set_start_method(sys.argv[1])
+    with multiprocessing.Pool(1) as pool:
         pool.apply(abs, [1])
         pool.apply_async(time.sleep, [1000])
     loader = torch.utils.data.DataLoader(Decoded([0]), num_workers=1, persistent_workers=True)
     print(next(iter(loader)).item())
     (worker,) = multiprocessing.active_children()
+    for pid in {worker.pid, psutil.Process(worker.pid).ppid()} - {os.getpid()}:
+        subprocess.run(["sh", "-c", f"kill -TERM {pid}; kill -USR1 {pid}"], check=True)
+    print(next(iter(loader)).item())
     worker.terminate()
     worker.join()
 """)
-    assert harness.safelaunch([*DIRECT, "job.py"], tmp_path).ok().stdout == "-15\n"
+    assert harness.safelaunch([*DIRECT, "job.py", method], tmp_path).ok().stdout == "-15\n-15\n"
 
 
 LOOP = """
