@@ -16,6 +16,7 @@ from safelaunch.checkpoints.verify import problem_of
 from safelaunch.peers.council import Council
 from safelaunch.peers.waits import Waits
 from safelaunch.policy.agreement import Flag, Mark, SaveOpened, Verified, Written, as_text
+from safelaunch.policy.miscount import why_misnamed
 from safelaunch.policy.records import DiskProbed, Saved
 from safelaunch.protocol import Message
 from safelaunch.protocol.training import SaveBegins, SaveSealed
@@ -168,6 +169,7 @@ class SharedSaveDesk(SaveDesk):
         problem = problem_of(copy, world_size, only_ranks=only_ranks)
         if problem and only_ranks and self._council.node:
             problem += _LOCAL_DISK_HINT
+        problem = problem or why_misnamed(self._journal.history, record)
         save.record = replace(
             record,
             ranks=world_size,

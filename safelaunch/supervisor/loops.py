@@ -73,7 +73,7 @@ class LoopDesk:
             adopt(run, LOOP_CALL, loaded)
         if save and (loaded or Trait.UNSEEN_SAVE in save.traits):
             verdict = exactness.verdict(accepted + exactness.why_inexact(save.traits, {}, False))
-            run.say(f"training resumes from {shown(save.path)}: {verdict}")
+            run.say(f"training resumes from {shown(loaded or save.path)}: {verdict}")
         elif reason := why_loop_cannot_resume(
             run.history, run.hints, bool(run.settings.checkpoint_dir)
         ):

@@ -19,6 +19,7 @@ from safelaunch.checkpoints.manifest import (
 from safelaunch.checkpoints.verify import has_checkpoint_name, problem_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
+from safelaunch.policy.miscount import why_misnamed
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved, SaveDisowned
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.training import AboutToRotate, SaveBegins, SaveEnded, SaveSealed, Trait
@@ -167,7 +168,7 @@ class SaveDesk:
             record,
             sealed=is_sealed,
             files=save.manifest(copy),
-            problem=problem_of(copy, record.ranks),
+            problem=problem_of(copy, record.ranks) or why_misnamed(self._journal.history, record),
             callbacks={rank: states for rank, states in save.callbacks.items() if states},
         )
         self._journal.append(save.record, durable=is_sealed)
@@ -180,7 +181,8 @@ class SaveDesk:
             began = history.calls.get(save.call, {}).values()
             if not any(each.cannot_resume for each in began):  # or we have said so already
                 folder = shown(Path(record.path).parent)
-                self._say(f"no retry can resume from the saves in {folder}: {record.problem}")
+                saves = "new saves" if history.candidates(save.call) else "saves"
+                self._say(f"no retry can resume from the {saves} in {folder}: {record.problem}")
         elif history.candidates(save.call)[0].serial == record.serial:
             self._vault.keep(record, copy)
         if save.sheltered:
