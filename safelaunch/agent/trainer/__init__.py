@@ -8,7 +8,13 @@ from safelaunch.agent.hooks import on_import, wrap
 from safelaunch.agent.link import link
 from safelaunch.protocol import Phase
 
-_NEEDED = ("_save_checkpoint", "_maybe_log_save_evaluate", "_load_rng_state", "_save_rng_state")
+_NEEDED = (
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_maybe_log_save_evaluate",
+    "_save_checkpoint",
+    "_save_rng_state",
+)
 _running: list[object] = []
 
 

@@ -16,6 +16,20 @@ def _is_not_about_empty_data(record: logging.LogRecord) -> bool:
     return "a single sample in your epoch_iterator" not in str(record.msg)
 
 
+def load_onto_plain_cpu(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """With several ranks on the CPU, older Trainers ask `torch.load` for `cpu:0`, and it fails."""
+    if getattr(kwargs.get("map_location"), "type", None) == "cpu":
+        kwargs["map_location"] = "cpu"
+    return original(*args, **kwargs)
+
+
+def _load_optimizer(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    import torch
+
+    with wrapped_for_now(torch, "load", load_onto_plain_cpu):
+        return original(*args, **kwargs)
+
+
 class Resume:
     """Steers one `train()` call from a checkpoint of this run's until its first epoch begins."""
 
@@ -27,6 +41,9 @@ class Resume:
         self._random_state_folder = plan.checkpoint
         self.takes_no_step = False
         call_stack.enter_context(wrapped_for_now(trainer, "_load_rng_state", self._load_random))
+        call_stack.enter_context(
+            wrapped_for_now(trainer, "_load_optimizer_and_scheduler", _load_optimizer)
+        )
 
     def _load_random(self, original: Callable[[Any], None], checkpoint: Any) -> None:
         original(self._random_state_folder if checkpoint == self._plan.checkpoint else checkpoint)

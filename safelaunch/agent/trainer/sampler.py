@@ -23,21 +23,24 @@ _REPLAYABLE = (
     "WeightedRandomSampler",
 )
 _NEED_NO_REPLAY = ("SequentialSampler", "_InfiniteConstantSampler")
+# Their batch samplers keep nothing between epochs. Another may, as one that packs samples does.
+_STATELESS_WRAPPERS_FROM = ("torch.", "accelerate.")
 
 
-def _innermost_sampler(loader: Any) -> Any:
+def _samplers(loader: Any) -> list[Any]:
+    """Each wraps the next."""
     from torch.utils.data import BatchSampler
 
     sampler = getattr(loader, "sampler", None)
     if not isinstance(sampler, BatchSampler):
         batch_sampler = getattr(loader, "batch_sampler", None)
         sampler = sampler if batch_sampler is None else batch_sampler
+    chain = [sampler]
     while True:
-        inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
+        inner = (getattr(chain[-1], name, None) for name in ("batch_sampler", "sampler"))
         if (wrapped := next((each for each in inner if each is not None), None)) is None:
-            break
-        sampler = wrapped
-    return sampler
+            return chain
+        chain.append(wrapped)
 
 
 class SamplerState:
@@ -46,7 +49,10 @@ class SamplerState:
         self._to_restore = to_restore
         self._at_epoch_begin: dict[str, str] = {}
         self._epoch_to_restore: str | None = None
-        sampler = _innermost_sampler(trainer.callback_handler.train_dataloader)
+        *wrappers, sampler = _samplers(trainer.callback_handler.train_dataloader)
+        self._knows_wrappers = all(
+            type(each).__module__.startswith(_STATELESS_WRAPPERS_FROM) for each in wrappers
+        )
         goes_by_epoch = hasattr(sampler, "set_epoch")
         self._sampler = (
             None if goes_by_epoch or type(sampler).__name__ in _NEED_NO_REPLAY else sampler
@@ -66,7 +72,8 @@ class SamplerState:
 
     @property
     def is_replayable(self) -> bool:
-        return self._sampler is None or type(self._sampler).__name__ in _REPLAYABLE
+        is_known = self._sampler is None or type(self._sampler).__name__ in _REPLAYABLE
+        return is_known and self._knows_wrappers
 
     def _generators(self) -> dict[str, Any]:
         import torch
