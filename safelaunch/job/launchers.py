@@ -16,6 +16,7 @@ _ENGINE_BY_TYPE = {"deepspeed": "deepspeed", "fsdp": "fsdp"}
 _DISTRIBUTING_FLAGS = ("multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm")
 # What `accelerate launch` exports when neither a flag nor its config file says otherwise.
 _FSDP_DEFAULTS = {"fsdp_cpu_ram_efficient_loading": True, "fsdp_offload_params": False}
+_LLAMA_FACTORY = ("llamafactory-cli", "lmf")
 _RANKS_UNKNOWN = "the number of ranks, which is one for each GPU: planned for one"
 
 
@@ -183,9 +184,20 @@ def _with_layout_from(environ: Mapping[str, str], launch: Launch) -> Launch:
     return replace(launch, nodes=nodes, layout_in_doubt=is_part)
 
 
+def _ranks_asked_for(command: Command, environ: Mapping[str, str]) -> int:
+    """Of a trainer that starts a launcher of its own. 0: one for each GPU."""
+    flag = re.search(r"--(?:nproc.per.node|num.processes)[ =](\S+)", " ".join(command.script_args))
+    asked = flag[1] if flag else ""
+    if Path(command.script).name in _LLAMA_FACTORY:
+        is_forced = environ.get("FORCE_TORCHRUN", "").lower() in ("1", "true", "y")
+        asked = environ.get("NPROC_PER_NODE", "") if is_forced or device_count(environ) > 1 else ""
+    nodes = re.search(r"--num.machines[ =]([1-9]\d*)", " ".join(command.script_args))
+    return int(asked) // (int(nodes[1]) if nodes else 1) if asked.isdecimal() else 0
+
+
 def _without_launcher(command: Command, settings: Options, environ: Mapping[str, str]) -> Launch:
-    if Path(command.script).name in ("axolotl", "llamafactory-cli", "lmf", "trl"):
-        ranks = device_count(environ)  # these start a launcher of their own
+    if Path(command.script).name in ("axolotl", "trl", *_LLAMA_FACTORY):
+        ranks = _ranks_asked_for(command, environ) or device_count(environ)
         return Launch(ranks or 1, 1, settings, guess=None if ranks else _RANKS_UNKNOWN)
     is_python = Path(command.script).name.startswith("python")
     guess = None if is_python else f"how many ranks {command.script} starts: planned for one"

@@ -208,6 +208,27 @@ def test_axolotl_with_an_empty_adapter_trains_everything(here):
     assert (job.strategy, job.training.lora, job.training.may_freeze) == ("zero3", None, False)
 
 
+@pytest.mark.parametrize(
+    "line, environ, ranks",
+    [
+        ("trl sft --nproc_per_node 2", {}, 2),
+        ("trl sft --nproc_per_node gpu", {"NPROC_PER_NODE": "2"}, 4),
+        ("axolotl train --launcher torchrun -- --nproc-per-node=3", {}, 3),
+        ("axolotl train -- --num_processes 6 --num_machines 2", {}, 3),
+        ("llamafactory-cli train", {"NPROC_PER_NODE": "2"}, 2),
+        ("lmf train", {"NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "0"}, 1),
+        (
+            "lmf train",
+            {"NPROC_PER_NODE": "2", "CUDA_VISIBLE_DEVICES": "", "FORCE_TORCHRUN": "1"},
+            2,
+        ),
+    ],
+)
+def test_the_ranks_of_a_trainer_that_starts_its_own_launcher(here, line, environ, ranks):
+    environ = {"CUDA_VISIBLE_DEVICES": "0,1,2,3"} | environ
+    assert job_in(here, line, launcher="none", environ=environ).local_ranks == ranks
+
+
 def test_llama_factory_with_overrides(here):
     text = "model_name_or_path: other\nfinetuning_type: full\nquantization_bit: 4\nbf16: true\n"
     write(here, {"sft.yaml": text})
