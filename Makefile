@@ -4,10 +4,17 @@ BIN := .venv/bin
 TORCH := torch==2.13.0
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal --durations 10
 OLD_STACK := accelerate==0.27.2 transformers==4.40.2 peft==0.10.0
+# For `make trainers`. Each list gets an environment of its own.
+PINS_examples := accelerate==1.16.0 datasets==5.2.0 evaluate==0.4.6 transformers==5.27.1 trl==1.20.0
+# run_clm_no_trainer.py uses a name that accelerate 1.0 removed.
+PINS_no-trainer := accelerate==0.34.2 datasets==5.2.0 transformers==5.27.1
+PINS_axolotl := axolotl==0.19.0
+PINS_llamafactory := llamafactory==0.9.5
+TRAINERS := $(foreach name,examples no-trainer axolotl llamafactory,.venv-$(name)/has-trainer)
 
 export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
 
-.PHONY: demo test test-all test-fast soak lint bench
+.PHONY: demo test test-all test-fast soak trainers lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python demo/story.py
@@ -23,6 +30,9 @@ test-fast: .venv/has-test
 
 soak: .venv/has-test
 	$(BIN)/python -m tests.soak
+
+trainers: .venv/has-test $(TRAINERS) .venv-llamafactory/runs-without-cuda
+	$(BIN)/pytest --durations 0 tests/trainers
 
 lint: .venv/has-lint
 	$(BIN)/ruff check
@@ -45,4 +55,14 @@ bench: .venv/has-test
 
 .venv-old/has-old-stack: pyproject.toml .venv-old/has-torch
 	.venv-old/bin/pip install --quiet $(OLD_STACK) --editable .
+	touch $@
+
+$(TRAINERS): .venv-%/has-trainer: pyproject.toml .venv-%/has-torch
+	$(@D)/bin/pip install --quiet $(TORCH) $(PINS_$*) --editable .
+	touch $@
+
+# Their compiled parts need a CUDA build of torch, and training on text uses neither.
+.venv-llamafactory/runs-without-cuda: .venv-llamafactory/has-trainer
+	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@

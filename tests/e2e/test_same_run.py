@@ -236,9 +236,8 @@ def test_trl_trainers_whose_checkpoints_lack_state(tmp_path, method, checkpoint,
     assert f"from out/checkpoint-{checkpoint}: {verdict}" in said
 
 
-@pytest.mark.parametrize("method", ["sft", "grpo"])
-def test_trl_trainers_that_resume_exactly(tmp_path, method):
-    job = [harness.JOBS / "trl_job.py", harness.tiny_model(), method]
+def test_grpo_is_exact_from_a_generation_batchs_end(tmp_path):
+    job = [harness.JOBS / "trl_job.py", harness.tiny_model(), "grpo"]
     expected = undisturbed(tmp_path / "reference", job)
     run = with_faults(tmp_path / "ours", job, "step-9")
     assert result_in(tmp_path / "ours") == expected

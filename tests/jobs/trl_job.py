@@ -1,4 +1,4 @@
-"""trl_job.py MODEL sft|grpo|synced-dpo: TRL's trainers, for two epochs of six steps."""
+"""trl_job.py MODEL grpo|synced-dpo: TRL's trainers, for two epochs of six steps."""
 
 import os
 import sys
@@ -32,10 +32,7 @@ def reward(completions, **_):
     return [float(sum(map(ord, text)) % 7) for text in completions]
 
 
-if method == "sft":
-    data = datasets.Dataset.from_dict({"text": texts})
-    trainer = trl.SFTTrainer(model, trl.SFTConfig(**arguments), train_dataset=data)
-elif method == "grpo":
+if method == "grpo":
     data = datasets.Dataset.from_dict({"prompt": texts[:6]})
     config = trl.GRPOConfig(
         **arguments, num_generations=2, steps_per_generation=2, max_completion_length=4
