@@ -43,7 +43,7 @@ class ProgressiveResizing(transformers.TrainerCallback):
             activations.append(torch.ones(RANK_BUFFER_BYTES, dtype=torch.uint8))
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--model_name_or_path", required=True)
     parser.add_argument("--output_dir", required=True)
@@ -70,7 +70,3 @@ def main() -> None:
     trainer.train()
     trainer.save_model()
     torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
