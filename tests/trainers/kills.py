@@ -1,4 +1,4 @@
-"""Killing a rank of a job that holds no code of ours, at an exact place.
+"""Killing a rank of a job that has no fault built in, at an exact place.
 
 The kernel stops rank 0 whenever the job prints, or makes a file on the way to the one that we wait
 for (dnotify, with SIGSTOP as its signal). We look, and then let it go on or kill. So no kill races
