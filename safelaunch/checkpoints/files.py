@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import pickletools
-import re
 import struct
 import zipfile
 import zlib
@@ -140,23 +139,4 @@ def file_problem(
         return "fails its checksum"
     except Exception:  # the parsers raise a dozen types for damaged input
         return "is cut short or damaged"
-    return None
-
-
-def pickled_integer(path: Path, key: str) -> int | None:
-    """The integer that follows `key` in a torch file's pickle, found without unpickling."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            with archive.open(name) as member:
-                data = member.read(16 * MIB)
-        after_key = False
-        for opcode, argument, _ in pickletools.genops(data):
-            if re.search("PUT|MEMOIZE|FRAME", opcode.name):
-                continue
-            if after_key and opcode.name.startswith("BININT") and isinstance(argument, int):
-                return argument
-            after_key = argument == key
-    except Exception:  # a damaged file is reported by file_problem
-        return None
     return None

@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from safelaunch.checkpoints import distributed
+from safelaunch.checkpoints.needs import names_in
 from safelaunch.checkpoints.save_state import FILE_NAME
-from safelaunch.checkpoints.verify import has_checkpoint_name, layout_of, names_in
+from safelaunch.checkpoints.verify import has_checkpoint_name, layout_of
 
 Manifest = dict[str, tuple[int, int]]
 
@@ -96,3 +97,15 @@ def first_change(path: Path, manifest: Mapping[str, tuple[int, int]]) -> str | N
         if now != identity:
             return f"{(path / name).name} {'has changed' if now else 'is missing'} since the save"
     return None
+
+
+def is_saved_over(path: Path, manifest: Mapping[str, tuple[int, int]], taken_s: float) -> bool:
+    """Whether it holds another save by now. That writes the files anew, where damage hits a few."""
+    times_s = {name: time_s for name, time_s in file_times(path).items() if name in manifest}
+    newer = [name for name, time_s in times_s.items() if time_s > taken_s]
+    changed = {
+        name: now for name, now in take_manifest(path, newer).items() if now != manifest[name]
+    }
+    # A copy makes all files newer too, and may have cut one short.
+    is_cut = [size_bytes < manifest[name][0] for name, (size_bytes, _) in changed.items()] == [True]
+    return 2 * len(newer) > len(times_s) and bool(changed) and not is_cut

@@ -1,6 +1,7 @@
 """The parts that the layouts have in common. Each function names the files that a resume reads."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -35,6 +36,13 @@ class Indexed:
 
 
 Needed = list[str | Indexed]
+
+
+def names_in(folder: Path) -> set[str]:
+    try:
+        return set(os.listdir(folder))
+    except OSError:
+        return set()
 
 
 def numbers_in(names: Collection[str], pattern: str) -> list[int]:

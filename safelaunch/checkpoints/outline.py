@@ -2,10 +2,14 @@
 
 import io
 import pickle
+import pickletools
+import re
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
+
+from safelaunch.sizes import MIB
 
 # torch's format from before zip: three short pickles, the value, the storages' keys, their bytes.
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -19,12 +23,13 @@ _ELEMENT_BYTES = {
 
 
 class Inert:
-    """Takes whatever a pickle does to an object, and keeps only its attributes."""
+    """Takes whatever a pickle does to an object, and keeps only its arguments and attributes."""
 
+    arguments: tuple[Any, ...] = ()
     state: Any = None
 
-    def __init__(self, *_: object, **__: object) -> None:
-        pass
+    def __init__(self, *arguments: object, **_: object) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: object) -> None:
         self.state = state
@@ -79,3 +84,29 @@ def read_outline(path: Path) -> Any:
                 return _InertUnpickler(io.BytesIO(archive.read(name))).load()
     except Exception:  # damaged input raises a dozen types; the check of the file names the cause
         return None
+
+
+def entry(outline: Any, *keys: str) -> Any:
+    """From nested dicts. None if it is not there."""
+    for key in keys:
+        outline = outline.get(key) if isinstance(outline, dict) else None
+    return outline
+
+
+def pickled_integer(path: Path, key: str) -> int | None:
+    """The integer that follows `key` in a torch file's pickle, found without unpickling."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+            with archive.open(name) as member:
+                data = member.read(16 * MIB)
+        after_key = False
+        for opcode, argument, _ in pickletools.genops(data):
+            if re.search("PUT|MEMOIZE|FRAME", opcode.name):
+                continue
+            if after_key and opcode.name.startswith("BININT") and isinstance(argument, int):
+                return argument
+            after_key = argument == key
+    except Exception:  # a damaged file is reported by file_problem
+        return None
+    return None

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from safelaunch.checkpoints import zero
+from safelaunch.checkpoints import distributed, zero
 from safelaunch.checkpoints.fsdp import fsdp_files
-from safelaunch.checkpoints.needs import Needed, Ranks, numbers_in, weight_files
+from safelaunch.checkpoints.needs import Needed, Ranks, names_in, numbers_in, weight_files
 
 FILE_NAME = re.compile(
     r"(model|pytorch_model|optimizer|scheduler|sampler|dl_state_dict|scaler|random_states"
@@ -20,10 +20,15 @@ def matches(folder: Path, names: Collection[str]) -> bool:
     return "optimizer.bin" in names and not {"training_args.bin", "trainer_state.json"} & set(names)
 
 
+def recorded_ranks(folder: Path) -> int:
+    """As an engine's shards show them. 1 without any, since nothing else records the number."""
+    shards = numbers_in(names_in(folder / "optimizer_0"), r"__(\d+)_0\.distcp")
+    return max(max(shards, default=0) + 1, zero.world_size(folder, "pytorch_model"))
+
+
 def count_ranks(folder: Path, names: Collection[str]) -> int:
-    shards = (path.name for path in folder.glob("optimizer_0/*.distcp"))
-    numbers = numbers_in([*names, *shards], r"(?:random_states_|__)(\d+)(?:\.pkl|_0\.distcp)")
-    return max(max(numbers, default=0) + 1, zero.world_size(folder, "pytorch_model"))
+    numbers = numbers_in(names, r"random_states_(\d+)\.pkl")
+    return max(max(numbers, default=0) + 1, recorded_ranks(folder))
 
 
 def _model_and_optimizer(folder: Path, names: Collection[str], ranks: Ranks) -> Needed:
@@ -35,6 +40,8 @@ def _model_and_optimizer(folder: Path, names: Collection[str], ranks: Ranks) -> 
         return [file for tag in sorted(tags) for file in zero.shards_of(folder, tag, ranks).files]
     if needed := fsdp_files(folder, names, ranks):
         return needed
+    if shards := distributed.added_files(folder, names):  # of a model that the script saves itself
+        return [*shards]
     return [*weight_files(folder, names), *(["optimizer.bin"] if "scheduler.bin" in names else [])]
 
 

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from safelaunch.checkpoints import zero
-from safelaunch.checkpoints.files import pickled_integer
 from safelaunch.checkpoints.fsdp import fsdp_files
 from safelaunch.checkpoints.needs import IncompleteError, Needed, Ranks, numbers_in, weight_files
+from safelaunch.checkpoints.outline import pickled_integer
 
 _READ_IF_PRESENT = ("config.json", "training_args.bin", "scheduler.pt", "scaler.pt")
 

@@ -1,7 +1,6 @@
 """Finding checkpoints, and judging each from its files alone."""
 
 import json
-import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -9,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from safelaunch.checkpoints import distributed, save_state, trainer
+from safelaunch.checkpoints import distributed, save_state, siblings, trainer
 from safelaunch.checkpoints.files import OnRead, file_problem
-from safelaunch.checkpoints.needs import IncompleteError, Indexed, Ranks, weight_files
+from safelaunch.checkpoints.needs import IncompleteError, Indexed, Ranks, names_in, weight_files
 
 _NUMBERED = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_]?(\d+)", re.IGNORECASE)
 
@@ -21,13 +20,7 @@ class Verdict:
     path: Path
     step: int | None
     problem: str | None
-
-
-def names_in(folder: Path) -> set[str]:
-    try:
-        return set(os.listdir(folder))
-    except OSError:
-        return set()
+    is_by_siblings: bool = False  # its own files show no problem
 
 
 def layout_of(folder: Path) -> ModuleType | None:
@@ -60,6 +53,7 @@ def ranks_of(folder: Path) -> int:
 def _files_to_check(folder: Path, layout: ModuleType, ranks: Ranks, deep: bool) -> list[Indexed]:
     names = names_in(folder)
     needed = layout.needed_files(folder, names, ranks)
+    needed += distributed.added_files(folder, names)
     if deep:  # DeepSpeed and FSDP resume without these, but they are the model that users take
         with suppress(IncompleteError):
             needed += weight_files(folder, names)
@@ -120,14 +114,12 @@ def find_checkpoints(folder: Path) -> list[Path]:
 def judge_all(folder: Path, deep: bool, on_read: OnRead = lambda _: None) -> list[Verdict]:
     """Oldest first."""
     paths = find_checkpoints(folder)
-    # save_state records no rank count, so the last rank's absence shows only beside its siblings.
-    siblings = [path for path in paths if layout_of(path) is save_state]
-    ranks = max(map(ranks_of, siblings), default=None)
-    verdicts = []
-    for path in paths:
-        problem = problem_of(path, ranks if path in siblings else None, deep, on_read=on_read)
-        verdicts.append(Verdict(path, step_of(path), problem))
-    series = {re.sub(r"\d+", "", path.name) for path in paths}
-    if len(series) > 1:  # epoch_1 and step_50 count different things
+    problems = {path: problem_of(path, deep=deep, on_read=on_read) for path in paths}
+    losses = siblings.losses([path for path in paths if not problems[path]])
+    verdicts = [
+        Verdict(path, step_of(path), problems[path] or losses.get(path), path in losses)
+        for path in paths
+    ]
+    if len(set(map(siblings.series_of, paths))) > 1:  # epoch_1 and step_50 count different things
         return sorted(verdicts, key=lambda verdict: verdict.path.stat().st_mtime_ns)
     return sorted(verdicts, key=lambda verdict: verdict.step or 0)

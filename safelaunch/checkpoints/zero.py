@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safelaunch.checkpoints.files import file_problem
-from safelaunch.checkpoints.needs import IncompleteError, Needed, Ranks
-from safelaunch.checkpoints.outline import read_outline
+from safelaunch.checkpoints import zero_parts
+from safelaunch.checkpoints.files import Piece, file_problem
+from safelaunch.checkpoints.needs import IncompleteError, Indexed, Needed, Ranks
+from safelaunch.checkpoints.outline import entry, read_outline
 
 _TAG = re.compile(r"global_step\d+|pytorch_model(_\d+)?")
 _MODEL_STATES = re.compile(r"(zero_pp_rank_\d+_)?mp_rank_\d+_model_states\.pt")
@@ -50,18 +51,42 @@ def _model_states(folder: Path, tag: str) -> tuple[str, dict[str, Any]]:
     return name, states
 
 
-def _swapped_files(folder: Path, tag: str, states: dict[str, Any], ranks: Ranks) -> list[str]:
-    """An optimizer on NVMe is saved as a copy of each rank's swap folder."""
-    config = states.get("ds_config")  # or the path of one
-    zero = config.get("zero_optimization") if isinstance(config, dict) else None
-    offload = zero.get("offload_optimizer") if isinstance(zero, dict) else None
+def _nvme_files(
+    folder: Path, tag: str, states: dict[str, Any], ranks: Ranks, shard: Path | None
+) -> Needed:
+    """An optimizer on NVMe is saved as a copy of each rank's swap folder.
+
+    `shard` is one rank's optimizer file, if all ranks have files of the same names and sizes.
+    """
     top = folder / tag / "offloaded_tensors"
-    if not top.is_dir() and not (isinstance(offload, dict) and offload.get("device") == "nvme"):
+    device = entry(states, "ds_config", "zero_optimization", "offload_optimizer", "device")
+    if not top.is_dir() and device != "nvme":
         return []
-    files = [path.relative_to(folder / tag) for path in top.rglob("*") if path.is_file()]
-    if (savers := len({path.parts[1] for path in files})) < len(ranks.resuming):
-        raise IncompleteError(f"{tag} has NVMe files from {savers} of {len(ranks.resuming)} ranks")
-    return sorted(map(str, files))
+    homes = sorted(top.glob("rank*"))
+    if not homes and any(top.glob("*")):  # before each rank had a folder of its own
+        homes = [top]
+    elif len(homes) < len(ranks.resuming):
+        raise IncompleteError(
+            f"{tag} has NVMe files from {len(homes)} of {len(ranks.resuming)} ranks"
+        )
+    sizes_bytes = zero_parts.swapped_sizes_bytes(states, read_outline(shard)) if shard else {}
+    if not sizes_bytes:
+        return [str(path.relative_to(folder)) for path in sorted(top.rglob("*.swp"))]
+    return [
+        Indexed(str((home / name).relative_to(folder)), (Piece(0, size_bytes, is_zip=False),))
+        for home in homes
+        for name, size_bytes in sizes_bytes.items()
+    ]
+
+
+def _experts_and_layers(shard_folder: Path, slice_names: list[str]) -> list[str]:
+    """They have files of their own, except under ZeRO-3."""
+    outlines = {
+        name: read_outline(shard_folder / f"{name}_model_states.pt") for name in slice_names
+    }
+    states = {name: each for name, each in outlines.items() if isinstance(each, dict)}
+    files = [file for name in states for file in zero_parts.expert_files(states[name], name)]
+    return files + zero_parts.pipeline_files(states.values(), _states_in(shard_folder))
 
 
 def world_size(folder: Path, tag: str) -> int:
@@ -70,7 +95,7 @@ def world_size(folder: Path, tag: str) -> int:
         _, states = _model_states(folder, tag)
     except IncompleteError:
         return 1
-    return int(states["dp_world_size"])
+    return int(states["dp_world_size"] * (states.get("mp_world_size") or 1))
 
 
 def shards_of(folder: Path, tag: str, ranks: Ranks) -> Shards:
@@ -84,18 +109,21 @@ def shards_of(folder: Path, tag: str, ranks: Ranks) -> Shards:
         holders = [rank for rank in range(copies) if rank in ranks.only]
     else:
         holders = list(range(copies))
-    shard_names = [f"mp_rank_{number:02}" for number in range(slices)]
+    slice_names = [f"mp_rank_{number:02}" for number in range(slices)]
     prefixes = [f"zero_pp_rank_{rank}_" for rank in holders] if is_stage_3 else [""]
-    files = [f"{prefix}{shard}_model_states.pt" for prefix in prefixes for shard in shard_names]
+    files = [f"{prefix}{each}_model_states.pt" for prefix in prefixes for each in slice_names]
+    shard = None
     if has_optimizer_shards:
         # Each rank reads one, but DeepSpeed refuses to load unless it sees them all.
         width = "bf16_" * any(each.startswith("bf16_") for each in present)
         files += [
-            f"{width}zero_pp_rank_{rank}_{shard}_optim_states.pt"
+            f"{width}zero_pp_rank_{rank}_{each}_optim_states.pt"
             for rank in range(copies)
-            for shard in shard_names
+            for each in slice_names
         ]
-    # Experts and pipeline layers have files of their own.
+        shard = folder / tag / files[-1] if slices == 1 else None
     files += [each for each in present if each.startswith(("layer_", "expp_rank_"))]
-    files += _swapped_files(folder, tag, states, ranks)
-    return Shards([f"{tag}/{file}" for file in files], states.get("lr_scheduler") is not None)
+    files += _experts_and_layers(folder / tag, slice_names)
+    needed: Needed = [f"{tag}/{file}" for file in files]
+    needed += _nvme_files(folder, tag, states, ranks, shard)
+    return Shards(needed, states.get("lr_scheduler") is not None)

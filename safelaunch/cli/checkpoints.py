@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from safelaunch.checkpoints.manifest import first_change
-from safelaunch.checkpoints.save_state import FILE_NAME
+from safelaunch.checkpoints.manifest import first_change, is_saved_over
 from safelaunch.checkpoints.verify import (
     Verdict,
     deep_read_bytes,
@@ -31,23 +30,20 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; `safelaunch checkpoints --help` shows the usage")
 
 
-def _with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
-    """A journal knows what the files cannot show: an unfinished save, and the number of ranks."""
+def with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
+    """A journal knows what the files cannot show: an unfinished save, and each file of one."""
     path = os.path.realpath(verdict.path)
     records: list[Saved | SaveBegan] = [save for each in histories for save in each.saves_at(path)]
     records += [each.unfinished[path] for each in histories if path in each.unfinished]
-    if verdict.problem or not records:
+    if not records or (verdict.problem and not verdict.is_by_siblings):
         return verdict
     latest = max(records, key=lambda record: record.time_s)
     if isinstance(latest, SaveBegan):
         return replace(verdict, problem="its save was begun and has not finished")
-    still_there = {name: each for name, each in latest.files.items() if Path(path, name).exists()}
-    if first_change(Path(path), still_there):  # written again since, by something else
+    if is_saved_over(Path(path), latest.files, latest.time_s):
         return verdict
-    lost = first_change(
-        Path(path), {n: e for n, e in latest.files.items() if FILE_NAME.fullmatch(n)}
-    )
-    return replace(verdict, problem=problem_of(verdict.path, latest.ranks) or lost)
+    problem = problem_of(verdict.path, latest.ranks) or first_change(Path(path), latest.files)
+    return replace(verdict, problem=problem)
 
 
 def _judge(folder: Path, deep: bool) -> list[Verdict]:
@@ -79,9 +75,7 @@ def show_checkpoints(argv: Sequence[str]) -> int:
     }
     state_folder = resolve_settings(flags, os.environ).state_dir
     histories = [read_history(folder / JOURNAL_NAME) for folder in run_folders(state_folder)]
-    verdicts = [
-        _with_journals(each, histories) for each in _judge(arguments.folder, arguments.deep)
-    ]
+    verdicts = [with_journals(each, histories) for each in _judge(arguments.folder, arguments.deep)]
     if arguments.json:
         rows = [
             {

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from safelaunch.checkpoints import shelf
 from safelaunch.checkpoints.manifest import written_s
-from safelaunch.checkpoints.verify import find_checkpoints, names_in, step_of
+from safelaunch.checkpoints.needs import names_in
+from safelaunch.checkpoints.verify import find_checkpoints, step_of
 from safelaunch.host.birth import birth_time_s
 from safelaunch.journal import JOURNAL_NAME, Journal, read_history
 from safelaunch.policy.records import OutputSeen, SetAside

@@ -3,9 +3,12 @@
 import re
 from pathlib import Path
 
+from safelaunch.checkpoints.distributed import shards_problem
 from safelaunch.checkpoints.files import file_problem
 from safelaunch.checkpoints.manifest import state_files, take_manifest, written_s
-from safelaunch.checkpoints.verify import is_checkpoint, names_in, problem_of, step_of
+from safelaunch.checkpoints.needs import names_in
+from safelaunch.checkpoints.siblings import series_of
+from safelaunch.checkpoints.verify import is_checkpoint, problem_of, step_of
 from safelaunch.host.processes import boot_id
 from safelaunch.journal import Journal
 from safelaunch.policy.records import LOOP_CALL, SaveBegan, Saved
@@ -20,10 +23,6 @@ def _could_be_a_save(path: Path) -> bool:
     return is_checkpoint(path) or (is_state_file and path.is_file())
 
 
-def _series(path: Path | str) -> str:
-    return re.sub(r"\d+", "", Path(path).name)
-
-
 def _shape(names: list[str]) -> set[str]:
     return {re.sub(r"step\d+", "", name) for name in names}
 
@@ -31,6 +30,8 @@ def _shape(names: list[str]) -> set[str]:
 def _is_whole(path: Path, previous: Saved | None) -> bool:
     names = state_files(path)
     if previous and not _shape(names) >= _shape(list(previous.files)) - {"."}:
+        return False
+    if shards_problem(path):
         return False
     if previous is None and {"training_args.bin", "optimizer.bin"} & set(names):
         return problem_of(path) is None
@@ -65,6 +66,6 @@ def record_unseen_saves(journal: Journal, folder: Path) -> None:
                 )
             )
         elif path == new[-1] and (
-            path.is_dir() or (previous and _series(previous.path) == _series(path))
+            path.is_dir() or (previous and series_of(Path(previous.path)) == series_of(path))
         ):
             journal.append(SaveBegan(str(path), existed=False, over_foreign_files=True))

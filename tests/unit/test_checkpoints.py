@@ -75,7 +75,7 @@ def test_the_listing_is_oldest_first_and_compares_rank_counts(tmp_path):
     write_checkpoint(tmp_path / "step_9", SAVE_STATE)
     (tmp_path / "runs").mkdir()
     verdicts = [(each.step, each.problem) for each in judge_all(tmp_path, deep=False)]
-    assert verdicts == [(9, None), (10, "random_states_1.pkl is missing")]
+    assert verdicts == [(9, None), (10, "random_states_1.pkl is missing, and step_9 has it")]
 
 
 def test_a_manifest_sees_other_weights_but_not_logs_or_file_times(tmp_path):
