@@ -1,10 +1,10 @@
 """What a rank does between two steps: give memory back if asked, and look for the agreed stop."""
 
-import ctypes
 import gc
 import sys
 from contextlib import suppress
 
+from safelaunch.agent import heap
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link
 from safelaunch.protocol import Proceed
@@ -14,26 +14,16 @@ from safelaunch.protocol.rescue import MayStop
 _reliefs_done = 0
 
 
-class _MallocInfo(ctypes.Structure):
-    _fields_ = (
-        ("_", ctypes.c_size_t * 8),
-        ("free_bytes", ctypes.c_size_t),
-        ("__", ctypes.c_size_t),
-    )
-
-
 def _report_allocator_slack() -> None:
-    if mallinfo := getattr(ctypes.CDLL(None), "mallinfo2", None):  # glibc 2.33 and later
-        mallinfo.restype = _MallocInfo
-        link.tell(Uses({"allocator_slack_bytes": mallinfo().free_bytes}))
+    if (slack_bytes := heap.slack_bytes()) is not None:
+        link.tell(Uses({"allocator_slack_bytes": slack_bytes}))
 
 
 def _give_memory_back() -> None:
     gc.collect()
     if empty_pinned_cache := getattr(sys.modules["torch"]._C, "_host_emptyCache", None):
         empty_pinned_cache()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    heap.trim()
 
 
 def pass_boundary() -> bool:

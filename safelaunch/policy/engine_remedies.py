@@ -14,6 +14,8 @@ ZERO_INIT = "zero_init"
 NVME_OFFLOAD = "nvme_offload"
 NO_OFFLOAD = "no_offload"
 
+_NVME_SUB_GROUP_WEIGHTS = 10**8  # a tenth of DeepSpeed's default; its buffers take 1.5 GiB
+
 
 def _when(applies: Callable[[EngineUsage], bool]) -> Callable[[Usage], int | None]:
     return lambda usage: 1 if applies(usage.engine) else None
@@ -80,10 +82,12 @@ ENGINE_REMEDIES = (
     Remedy(
         name=NVME_OFFLOAD,
         phases=AFTER_LOADING,
-        saves="the offloaded state, but for its buffers",
-        costs="slower steps; the checkpoints then load only with NVMe offload",
-        next_value=_when(_can_move_to_nvme),
-        describe=lambda _: "offloading to NVMe in place of host RAM",
+        saves="the optimizer's state, but for its buffers",
+        costs="slower steps; the checkpoints then resume only under safelaunch, on NVMe",
+        next_value=lambda usage: (
+            _NVME_SUB_GROUP_WEIGHTS if _can_move_to_nvme(usage.engine) else None
+        ),
+        describe=lambda _: "offloading the optimizer to NVMe in place of host RAM",
         needs_opt_in=True,
     ),
     Remedy(

@@ -1,7 +1,7 @@
 """DeepSpeed's `zero_optimization` section: what it says, and what the remedies make of it.
 
-The stage and `sub_group_size` are never touched, and offload is never turned on: a checkpoint
-from before any of those would not load.
+The stage is never touched, and offload is never turned on: an earlier checkpoint would not load.
+Nor would it after a move to NVMe, which is why that is only for a run that has none.
 """
 
 from collections.abc import Mapping
@@ -44,6 +44,14 @@ def usage_of(section: Section, trains_on_host: bool, pins_by_default: bool) -> Z
     )
 
 
+def _smaller_sub_groups(section: Section, most_weights: int) -> dict[str, int]:
+    """Four buffers of a sub-group's size stay in RAM: with one sub-group, as much as before."""
+    stated = section.get("sub_group_size")
+    is_small = isinstance(stated, int | float) and stated <= most_weights
+    # A journal that has 1 is that of a run which kept the stated size.
+    return {} if is_small or most_weights == 1 else {"sub_group_size": most_weights}
+
+
 def adjusted(section: Section, adjustments: Adjustments, nvme_folder: str | None) -> dict[str, Any]:
     result = dict(section)
     is_stage_3 = section.get("stage") == 3
@@ -54,7 +62,10 @@ def adjusted(section: Section, adjustments: Adjustments, nvme_folder: str | None
         if part["device"] != "cpu":
             continue
         if remedies.NVME_OFFLOAD in adjustments and is_stage_3:
-            part |= {"device": "nvme", "nvme_path": nvme_folder}
+            # The weights stay: NVMe's buffers for them take a GB, and fail on a large embedding.
+            if name == "offload_optimizer":
+                part |= {"device": "nvme", "nvme_path": nvme_folder}
+                result |= _smaller_sub_groups(section, adjustments[remedies.NVME_OFFLOAD])
         elif remedies.NO_OFFLOAD in adjustments:
             result[name] = {"device": "none"}
     if is_stage_3 and remedies.LIVE_PARAMETERS in adjustments:

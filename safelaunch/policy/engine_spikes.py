@@ -11,10 +11,13 @@ _DISK_FACTOR = 2
 _KEPT_FREE_BYTES = 64 * MIB
 
 
+def is_always_light(setting: str, is_forced: bool) -> bool:
+    return setting == "on" or (setting == "auto" and is_forced)
+
+
 def is_light(setting: str, is_forced: bool, spike_bytes: int, headroom_bytes: int) -> bool:
-    if setting != "auto":
-        return setting == "on"
-    return is_forced or spike_bytes * _SAFETY_FACTOR + _KEPT_FREE_BYTES > headroom_bytes
+    is_tight = spike_bytes * _SAFETY_FACTOR + _KEPT_FREE_BYTES > headroom_bytes
+    return is_always_light(setting, is_forced) or (setting == "auto" and is_tight)
 
 
 def ranks_at_once(
@@ -23,7 +26,7 @@ def ranks_at_once(
     """How many may flatten together. None means any number."""
     if setting == "off":
         return None
-    if setting == "on" or is_forced:
+    if is_always_light(setting, is_forced):
         return 1
     return max(1, (headroom_bytes - _KEPT_FREE_BYTES) // max(1, size_bytes * _SAFETY_FACTOR))
 

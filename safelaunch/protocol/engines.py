@@ -54,7 +54,7 @@ class Flattened(Message):
 class AboutToSave(Message):
     """Request, before the engine copies state to the host. Answer: SaveLightly, or Proceed."""
 
-    spike_bytes: int  # on this node, if the engine has its way
+    spike_bytes: int  # on this node, if the engine has its way; 0 from a rank that copies nothing
     spill_bytes: int  # what the light way writes to a temporary file in its place
 
 

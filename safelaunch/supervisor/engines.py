@@ -164,6 +164,10 @@ class EngineDesk:
         return is_light
 
     def _how_to_save(self, rank: Rank, request: AboutToSave) -> Message:
+        if not request.spike_bytes:  # such a rank follows the others, and decides nothing
+            is_forced = LIGHT_ENGINE in self._adjustments()
+            is_light = engine_spikes.is_always_light(self._setting, is_forced)
+            return SaveLightly(None) if is_light or Phase.SAVE in self._light_phases else Proceed()
         self._times_asked[rank, request] += 1
         if not self._is_light(rank, Phase.SAVE, request.spike_bytes):
             return Proceed()

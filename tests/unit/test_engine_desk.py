@@ -203,6 +203,26 @@ def test_nvme_is_only_for_a_run_with_nothing_to_resume(tmp_path, calls, saves, p
     assert ("nvme_offload" in node.remedies("setup")) == is_offered
 
 
+@pytest.mark.parametrize(
+    ("stated", "value", "expected"),
+    [(None, 10**8, 10**8), (1e9, 10**8, 10**8), (1e6, 10**8, 1e6), (1e9, 1, 1e9)],
+)
+def test_nvme_takes_the_optimizer_in_sub_groups_that_save_something(stated, value, expected):
+    result = adjusted(OFFLOADED | {"sub_group_size": stated}, {"nvme_offload": value}, "/nvme")
+    assert result["sub_group_size"] == expected
+    assert result["offload_param"] == OFFLOADED["offload_param"]
+
+
+def test_a_rank_that_copies_nothing_follows_the_others():
+    node = Node(headroom_gib=10)
+    assert node.ask(AboutToSave(0, 0), 1) == Proceed()
+    assert not node.desk.usage().had_its_way
+    node.ask(AboutToSave(6 * GIB, 0))
+    assert node.ask(AboutToSave(0, 0), 1) == SaveLightly(None)
+    assert Node(light_engine="on").ask(AboutToSave(0, 0), 1) == SaveLightly(None)
+    assert Node(light_engine="off").ask(AboutToSave(0, 0), 1) == Proceed()
+
+
 def test_a_run_on_nvme_does_not_go_on_without_it(tmp_path):
     request = ReadsZeroSettings(OFFLOADED, trains_on_host=False)
     section = Node(adjustments={"nvme_offload": 1}, nvme_dir=str(tmp_path)).ask(request).section

@@ -1,5 +1,6 @@
 """Tensors that are moved into a temporary file, and out of a checkpoint's mapping."""
 
+import errno
 import gc
 import os
 import resource
@@ -61,6 +62,35 @@ def test_a_full_disk_leaves_the_rest_in_ram(torch, tmp_path, monkeypatch):
     assert first is not small and torch.equal(first, small)
     assert second is large and third is small
     assert len(said) == 1 and "File too large" in said[0]
+
+
+def test_a_moving_tensor_is_right_at_all_times_and_ends_in_the_file(torch, tmp_path):
+    spill, originals = Spill(str(tmp_path)), [torch.rand(MIB), torch.rand(3), torch.rand(2, MIB)]
+    results = []
+    for original in originals:
+        results.append(spill.moving(original))
+        assert torch.equal(results[-1], original)
+        assert spill.moving(results[-1]) is results[-1]  # as for a tied weight
+    results.append(spill.moving(originals[0]))
+    spill.close()
+    for original, result in zip([*originals, originals[0]], results, strict=True):
+        assert torch.equal(result, original) and result.data_ptr() != original.data_ptr()
+        assert result.untyped_storage().nbytes() == original.nbytes
+    assert is_mapped(tmp_path)
+
+
+def test_a_write_that_fails_in_the_background_loses_nothing(torch, tmp_path, monkeypatch):
+    def pwrite(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    said = []
+    monkeypatch.setattr(link, "notice", said.append)
+    monkeypatch.setattr(os, "pwrite", pwrite)
+    spill, originals = Spill(str(tmp_path)), [torch.rand(MIB), torch.rand(MIB)]
+    results = [spill.moving(each) for each in originals]
+    spill.close()
+    assert [each.data_ptr() for each in results] == [each.data_ptr() for each in originals]
+    assert len(said) == 1 and "No space left" in said[0]
 
 
 def test_what_is_kept_of_a_mapped_file_survives_its_truncation(torch, tmp_path):

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from safelaunch.agent.engines import heap
+from safelaunch.agent import heap
 from safelaunch.agent.hooks import stepping_aside, wrap, wrapped_for_now
 from safelaunch.agent.link import link
 from safelaunch.agent.loading.contents import size_bytes_of

@@ -66,8 +66,9 @@ def _spilling(accelerator: Any, model: Any, is_optimizer: bool) -> Iterator[None
         with stepping_aside(_FEATURE):
             is_fsdp = accelerator.distributed_type == "FSDP"
             is_fsdp1 = is_fsdp and getattr(accelerator.state.fsdp_plugin, "fsdp_version", 1) == 1
-            if is_fsdp1 and accelerator.is_main_process:
+            if is_fsdp1:
                 size_bytes = fsdp_state_bytes(accelerator, model)[is_optimizer]
+                size_bytes *= accelerator.is_main_process
                 if spill := stack.enter_context(spill_if_told(AboutToSave(size_bytes, size_bytes))):
                     for module_name, name, wrapper in _GATHERS:
                         module = sys.modules[f"torch.distributed.fsdp.{module_name}"]

@@ -26,8 +26,7 @@ def _visit(
     spill: Spill, original: Callable[..., Any], value: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     result = original(value, *args, **kwargs)
-    copy = spill.copy(result) if _is_sharded(value) else None
-    return result if copy is None else copy
+    return spill.moving(result) if _is_sharded(value) else result
 
 
 def _gather(original: Callable[..., Any], state: Any, /, **kwargs: Any) -> Any:
@@ -35,8 +34,8 @@ def _gather(original: Callable[..., Any], state: Any, /, **kwargs: Any) -> Any:
 
     with ExitStack() as stack:
         with stepping_aside("a light save"):
-            if kwargs.get("cpu_offload") and dist.is_initialized() and dist.get_rank() == 0:
-                size_bytes = _gathered_bytes(state)
+            if kwargs.get("cpu_offload") and dist.is_initialized():
+                size_bytes = _gathered_bytes(state) if dist.get_rank() == 0 else 0
                 if spill := stack.enter_context(spill_if_told(AboutToSave(size_bytes, size_bytes))):
                     utils = sys.modules[original.__module__]
                     visit = partial(_visit, spill)

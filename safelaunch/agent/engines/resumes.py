@@ -4,20 +4,17 @@ A tensor that still pointed into a file would be a SIGBUS once the file was writ
 """
 
 import gc
-import mmap
 import os
 import zipfile
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from safelaunch.agent.engines import heap
-from safelaunch.agent.hooks import all_or_none, stepping_aside, wrap, wrapped_for_now
+from safelaunch.agent import heap
+from safelaunch.agent.hooks import all_or_none, wrap, wrapped_for_now
 from safelaunch.agent.link import link
-from safelaunch.agent.loading.contents import size_bytes_of
 from safelaunch.protocol.engines import AboutToRead, HowToRead
 
-_FEATURE = "light resumes"
+FEATURE = "light resumes"
 _SMALLEST_BYTES = 1 << 20  # schedulers and random states are not worth a question
 
 
@@ -91,11 +88,16 @@ def unmap_tensors(mappings: list[Any]) -> None:
 _under_way: list[_Reading] = []
 
 
+def is_light(size_bytes: int) -> bool:
+    """Whether a checkpoint is being loaded, and has no room for this much more."""
+    return bool(_under_way) and _under_way[-1].is_light(size_bytes)
+
+
 def _reading(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The outermost call releases, since those inside it hand back parts that it then drops."""
     import torch
 
-    if _under_way or link.is_off(_FEATURE):
+    if _under_way or link.is_off(FEATURE):
         return original(*args, **kwargs)
     reading = _Reading()
     _under_way.append(reading)
@@ -105,40 +107,9 @@ def _reading(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     finally:
         _under_way.clear()
     if reading.has_read:
-        with all_or_none(_FEATURE):
+        with all_or_none(FEATURE):
             reading.release()
     return result
-
-
-def _untouched_zeros(original: Callable[..., Any], like: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Pages that are only read take no memory. The optimizer asks for its own with arguments."""
-    import torch
-    from torch.distributed.tensor import DTensor
-
-    if args or kwargs or not isinstance(like, DTensor):
-        return original(like, *args, **kwargs)
-    shard = like.to_local()
-    if not (shard.is_cpu and shard.numel() and shard.is_contiguous()):
-        return original(like)
-    pages = mmap.mmap(-1, size_bytes_of(shard), flags=mmap.MAP_PRIVATE)
-    zeros = torch.frombuffer(pages, dtype=shard.dtype).view(shard.shape)
-    # Not `from_local`, which would move an offloaded shard to the mesh's device.
-    return DTensor(zeros, like._spec, requires_grad=False)
-
-
-def _make_optimizer_state(original: Callable[[Any], None], optimizer: Any) -> None:
-    """To load FSDP2's optimizer, torch first steps it with gradients that are all zero."""
-    import torch
-
-    with ExitStack() as stack:
-        with stepping_aside(_FEATURE):
-            weights = (each for group in optimizer.param_groups for each in group["params"])
-            shards = (each.to_local() for each in weights if hasattr(each, "to_local"))
-            size_bytes = sum(size_bytes_of(each) for each in shards if each.is_cpu)
-            if size_bytes and _under_way and _under_way[-1].is_light(size_bytes):
-                stack.enter_context(wrapped_for_now(torch, "zeros_like", _untouched_zeros))
-                stack.enter_context(all_or_none(_FEATURE))
-        original(optimizer)
 
 
 def _load_state(
@@ -156,11 +127,6 @@ def hook_accelerator(module: Any) -> None:
 def hook_fsdp(fsdp_utils: Any) -> None:
     wrap(fsdp_utils, "load_fsdp_model", _reading)
     wrap(fsdp_utils, "load_fsdp_optimizer", _reading)
-
-
-def hook_state_dict(state_dict_module: Any) -> None:
-    if hasattr(state_dict_module, "_init_optim_state"):
-        wrap(state_dict_module, "_init_optim_state", _make_optimizer_state)
 
 
 def hook_deepspeed(engine_module: Any) -> None:

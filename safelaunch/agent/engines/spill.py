@@ -7,10 +7,11 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import IO, Any
 
-from safelaunch.agent.engines import heap
+from safelaunch.agent import heap
 from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link
 from safelaunch.agent.loading.contents import memory_at, size_bytes_of
@@ -20,64 +21,124 @@ _ALIGNMENT_BYTES = 64  # torch's own
 _FIRST_SEGMENT_BYTES = 64 << 20
 # glibc seldom reuses a freed aligned block for the next of the same size, so its heap would grow.
 _TRIM_EVERY_BYTES = 16 << 20
+# Less is not worth a thread's waking, and more should not stay in RAM beside the next tensor.
+_IN_BACKGROUND_BYTES = range(128 << 10, 128 << 20)
 
 
 def _rounded_up(size_bytes: int, unit_bytes: int) -> int:
     return -(-size_bytes // unit_bytes) * unit_bytes
 
 
+def _is_plain(tensor: Any) -> bool:
+    import torch
+
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized:
+        return False
+    if tensor.layout != torch.strided or tensor.is_meta:
+        return False
+    return bool(tensor.numel() and tensor.is_contiguous())
+
+
+def _on_host(tensor: Any) -> Any:
+    return tensor.detach().cpu().resolve_conj().resolve_neg()
+
+
+def _write(descriptor: int, tensor: Any, position: int) -> None:
+    """Through the mapping, a full disk would be a SIGBUS."""
+    data, written = memory_at(tensor.data_ptr(), size_bytes_of(tensor)), 0
+    while written < len(data):
+        written += os.pwrite(descriptor, data[written:], position + written)
+
+
 class Spill:
     def __init__(self, folder: str | None) -> None:
-        self._folder = folder
+        self._folder, self._can_write = folder, folder is not None
         self._file: IO[bytes] | None = None
         self._segment: mmap.mmap | None = None
         self._segment_start = self._position = self._end = self._trimmed_at = 0
         self._addresses: set[int] = set()
+        self._writer = ThreadPoolExecutor(1, "safelaunch-spill")
+        self._under_way: tuple[Future[None], Any, Any] | None = None  # a write, from and to
 
     def copy(self, tensor: Any) -> Any | None:
         """An equal host tensor with a storage of its own. None if we cannot make one."""
-        import torch
-
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        if not (self._folder and is_plain and tensor.layout == torch.strided):
-            return None
-        if tensor.is_meta or not tensor.numel() or not tensor.is_contiguous():
-            return None
-        with stepping_aside(f"a temporary file in {self._folder} for this save"):
-            return self._write(tensor.detach().cpu().resolve_conj().resolve_neg())
-        self._folder = None
+        self._settle()
+        if self._can_write and _is_plain(tensor):
+            with self._or_give_up():
+                source = _on_host(tensor)
+                descriptor, position, copy = self._place_for(source)
+                _write(descriptor, source, position)
+                return copy
         return None
 
     def moved(self, tensor: Any) -> Any:
         """For a tensor that is a host copy already: ours in its place, where we can."""
+        self._settle()
         if tensor.data_ptr() in self._addresses:  # tied weights stay tied
             return tensor
         return tensor if (copy := self.copy(tensor)) is None else copy
 
+    def moving(self, tensor: Any) -> Any:
+        """Like `moved`, but written while the next is gathered, which all ranks are waiting for.
+
+        The result has the right values at all times: it changes its storage once that is full.
+        """
+        self._settle()
+        if not (self._can_write and _is_plain(tensor)):
+            return tensor
+        if (
+            size_bytes_of(tensor) in _IN_BACKGROUND_BYTES
+            and tensor.data_ptr() not in self._addresses
+        ):
+            with self._or_give_up():
+                source = _on_host(tensor)
+                descriptor, position, copy = self._place_for(source)
+                self._under_way = (
+                    self._writer.submit(_write, descriptor, source, position),
+                    source,
+                    copy,
+                )
+                return source
+        return self.moved(tensor)
+
     def close(self) -> None:
         """The file has no name, and goes when the last of its tensors does."""
+        self._settle()
+        self._writer.shutdown()
         if self._file:
             self._file.close()
 
-    def _write(self, tensor: Any) -> Any:
+    @contextmanager
+    def _or_give_up(self) -> Iterator[None]:
+        self._can_write = False
+        with stepping_aside(f"a temporary file in {self._folder} for this save"):
+            yield
+            self._can_write = True
+
+    def _settle(self) -> None:
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            with self._or_give_up():
+                write, source, copy = under_way
+                write.result()
+                source.data = copy
+        if self._position - self._trimmed_at >= _TRIM_EVERY_BYTES:
+            self._trimmed_at = self._position
+            heap.trim()
+
+    def _place_for(self, tensor: Any) -> tuple[int, int, Any]:
+        """The file's descriptor, a position in it, and a tensor that is mapped from there."""
         import torch
 
         size_bytes = size_bytes_of(tensor)
         self._file = self._file or tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         if self._position + size_bytes > self._end:
             self._grow(self._file.fileno(), size_bytes)
-        # Through the mapping, a full disk would be a SIGBUS.
-        data, written = memory_at(tensor.data_ptr(), size_bytes), 0
-        while written < size_bytes:
-            written += os.pwrite(self._file.fileno(), data[written:], self._position + written)
-        offset = self._position - self._segment_start
+        position, offset = self._position, self._position - self._segment_start
         flat = torch.frombuffer(self._segment, dtype=torch.uint8, count=size_bytes, offset=offset)
         self._position += _rounded_up(size_bytes, _ALIGNMENT_BYTES)
         self._addresses.add(flat.data_ptr())
-        if self._position - self._trimmed_at >= _TRIM_EVERY_BYTES:
-            self._trimmed_at = self._position
-            heap.trim()
-        return flat.view(tensor.dtype).view(tensor.shape).detach()
+        return self._file.fileno(), position, flat.view(tensor.dtype).view(tensor.shape).detach()
 
     def _grow(self, descriptor: int, least_bytes: int) -> None:
         # Each mapping holds a file descriptor, so they grow with the file.
@@ -93,16 +154,20 @@ class Spill:
 
 @contextmanager
 def spill_if_told(request: AboutToSave) -> Iterator[Spill | None]:
-    """None: let the engine have its way."""
+    """None: let the engine have its way.
+
+    Every rank comes here, with a copy to make or without: in a light save, each gives back what
+    its steps have left in the heap, and afterwards what the save has.
+    """
     link.claim_rank()
-    answer = link.ask(request, SaveLightly) if request.spike_bytes else None
+    answer = link.ask(request, SaveLightly)
     if answer is None:
         yield None
         return
     spill = Spill(answer.spill_folder)
     heap.trim()
     try:
-        yield spill
+        yield spill if request.spike_bytes else None
     finally:
         spill.close()
         heap.trim()

@@ -28,7 +28,7 @@ def _gather(
     class SpillingDict(OrderedDict[str, Any]):
         def __setitem__(self, name: str, value: Any) -> None:
             is_tensor = hasattr(value, "data_ptr")
-            super().__setitem__(name, spill.moved(value) if spill and is_tensor else value)
+            super().__setitem__(name, spill.moving(value) if spill and is_tensor else value)
 
     with ExitStack() as stack:
         with stepping_aside(_FEATURE):
