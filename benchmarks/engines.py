@@ -28,10 +28,12 @@ from tests.unit.engine_files import write_sparse
 from tests.unit.fake_checkpoints import TRAINER, write_checkpoint
 
 MANY_SAVES = 20
-TIMED_SAVES = 3
+FRESH_STEPS = 2
+TIMED_SAVES = 4
 MOST_ABOVE_LEVEL = 1.05
 MOST_TIME = 1.2
 MOST_GROWTH = 1.02
+MOST_AFTER_A_RESUME = 1.01  # "no more", but for what the level varies by from step to step
 # The engine, the model, a smaller one for the many saves, and the job's other arguments.
 CASES = {
     "zero2-lora": ("deepspeed-2", "250M", "50M", ["--lora"], {}),
@@ -51,49 +53,71 @@ def run(case: str, way: str, folder: Path, output: str, env: dict, **options: ob
     return watched
 
 
-def level_bytes(watched: Watched) -> float:
+def level_bytes(watched: Watched, steps: int | None = None) -> float:
     """After a step, and before its save."""
-    return statistics.median(save.start_bytes for save in watched.of("save"))
+    return statistics.median(save.start_bytes for save in watched.of("save")[:steps])
 
 
 def save_s(watched: Watched) -> float:
-    return statistics.median(save.duration_s for save in watched.of("save"))
+    """The fastest, since other work only adds. The first has no older checkpoint to delete."""
+    return min(save.duration_s for save in watched.of("save")[1:])
+
+
+def save_cpu_s(watched: Watched) -> float:
+    return min(save.cpu_s for save in watched.of("save")[1:])
 
 
 def against_plain(case: str, folder: Path) -> list[Verdict]:
     model = llama(CASES[case][1])
-    fresh = run(case, "light", folder, "fresh", EXACT_MALLOC, model=model, steps=2, save_every=2)
-    options = {"model": model, "steps": 2 + TIMED_SAVES, "start": "fresh/checkpoint-2"}
+    fresh = run(case, "light", folder, "fresh", EXACT_MALLOC, model=model, steps=FRESH_STEPS)
+    options = {
+        "model": model,
+        "steps": FRESH_STEPS + TIMED_SAVES,
+        "start": f"fresh/checkpoint-{FRESH_STEPS}",
+    }
     runs = {way: run(case, way, folder, way, EXACT_MALLOC, **options) for way in LAUNCHERS}
     for way, each in runs.items():
         figures = [level_bytes(each), each.peak_bytes("save"), each.peak_bytes("resume")]
         sizes = "".join(f"{figure / MIB:>12,.0f}" for figure in figures)
-        print(f"{case:<14}{way:<6}{sizes}{save_s(each):>8.2f}", flush=True)
+        print(f"{case:<14}{way:<6}{sizes}{save_s(each):>8.2f}{save_cpu_s(each):>7.2f}", flush=True)
     verdicts = []
     for phase in ("save", "resume"):
         plain, light = (each.peak_bytes(phase) / level_bytes(each) for each in runs.values())
         text = f"{phase}: {light:.3f} of the level (at most {MOST_ABOVE_LEVEL}); plain {plain:.3f}"
         verdicts.append((light <= MOST_ABOVE_LEVEL, text))
-    resumed = level_bytes(runs["light"]) / level_bytes(fresh)
+    resumed = level_bytes(runs["light"], FRESH_STEPS) / level_bytes(fresh)
     slowdown = save_s(runs["light"]) / save_s(runs["plain"])
     is_same = model_files(folder / "plain/final") == model_files(folder / "light/final")
     return [
         *verdicts,
-        (resumed <= MOST_ABOVE_LEVEL, f"level after a resume: {resumed:.3f} of a fresh run's"),
+        (
+            resumed <= MOST_AFTER_A_RESUME,
+            f"level after a resume: {resumed:.3f} of a fresh run's (at most {MOST_AFTER_A_RESUME})",
+        ),
         (slowdown <= MOST_TIME, f"a save's time: {slowdown:.2f} of plain (at most {MOST_TIME})"),
         (is_same, "the final model files are those of plain"),
     ]
 
 
+def growth(sizes_bytes: list[int]) -> float:
+    return statistics.median(sizes_bytes[-5:]) / statistics.median(sizes_bytes[2:7])
+
+
 def over_many_saves(case: str, folder: Path) -> Verdict:
-    """With malloc as it comes, since its heap is what would grow."""
-    watched = run(case, "light", folder, "many", {}, model=llama(CASES[case][2]), steps=MANY_SAVES)
-    peaks = [each.peak_bytes for each in watched.of("save")]
-    growth = statistics.median(peaks[-5:]) / statistics.median(peaks[2:7])
-    text = (
-        f"the last five of {MANY_SAVES} saves: {growth:.3f} of saves 3 to 7 (at most {MOST_GROWTH})"
+    """What is held once a save is over, with malloc's thresholds as they come.
+
+    A save's peak would not do. It is its first moment, and so the heap that a step on the CPU has
+    left, which wanders by 4% in a run that never saves. There is one arena, since no trim
+    reaches the top of a thread's own, where gloo's threads leave a layer's buffer or two by chance.
+    """
+    env = {"MALLOC_ARENA_MAX": 1}
+    watched = run(case, "light", folder, "many", env, model=llama(CASES[case][2]), steps=MANY_SAVES)
+    after = growth([each.end_bytes for each in watched.of("save")])
+    peaks = growth([each.peak_bytes for each in watched.of("save")])
+    return after <= MOST_GROWTH, (
+        f"held after the last five of {MANY_SAVES} saves: {after:.3f} of that after saves 3 to 7"
+        f" (at most {MOST_GROWTH}); their peaks, with the steps' heap: {peaks:.3f}"
     )
-    return growth <= MOST_GROWTH, text
 
 
 def measure(case: str) -> list[Verdict]:
@@ -119,7 +143,7 @@ def main() -> int:
     arguments = parser.parse_args()
     if not harness.can_make_cgroups():
         parser.error("peaks are measured in a memory cgroup, and this user cannot make one")
-    print("case          way      level MiB    save MiB  resume MiB  save s")
+    print("case          way      level MiB    save MiB  resume MiB  save s  CPU s")
     verdicts = [verdict for case in arguments.only or CASES for verdict in measure(case)]
     verdicts.append(verifying())
     for is_met, text in verdicts:

@@ -10,9 +10,13 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from safelaunch.host.cgroups import read_counters
 from tests import harness
 
 TRAIN = harness.JOBS / "engine_train.py"
@@ -25,7 +29,25 @@ FEW_LIVE_WEIGHTS = {
 }
 # What a step frees is GPU memory too. Left in glibc's heap, it would absorb a spike or add to it.
 EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 128 << 10}
+# What no resume reads, unless it is there.
+SPARE = {"README.md", "zero_to_fp32.py", "zero_to_torch.py", "training_args.bin", "config.json"}
+SPARE |= {"generation_config.json", "adapter_config.json"}
+SPARE |= {"model.safetensors", "adapter_model.safetensors"}
 _SAMPLE_EVERY_S = 0.004
+_SURVEY_EVERY_S = 0.1
+# Starts safelaunch with remedies in force, since few of them can be earned without a GPU.
+_WITH_REMEDIES = """
+import json, sys
+from safelaunch.cli.main import main
+from safelaunch.supervisor.planning import Planner
+remedies = dict.fromkeys(json.loads(sys.argv.pop(1)), 1)
+Planner.check = lambda _: remedies
+sys.exit(main())
+"""
+
+
+def launcher_with(remedies):
+    return [sys.executable, "-c", _WITH_REMEDIES, json.dumps(remedies)]
 
 
 def words(engine, output, *flags, **options):
@@ -69,13 +91,28 @@ def model_files(folder):
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
+def damaged_in_turn(checkpoint):
+    """Yields each file's name and its damage, while that file alone is damaged."""
+    for path in sorted(path for path in checkpoint.rglob("*") if path.is_file()):
+        whole, name = path.read_bytes(), str(path.relative_to(checkpoint))
+        for size_bytes in (len(whole) - 2, len(whole) // 2, 0):
+            os.truncate(path, size_bytes)
+            yield name, size_bytes
+        path.unlink()
+        yield name, "removed"
+        path.write_bytes(whole)
+
+
 @dataclass
 class Stretch:
     phase: str
     start_bytes: int
     peak_bytes: int
     began_s: float
+    began_cpu_s: float
     duration_s: float = 0.0
+    cpu_s: float = 0.0  # of all the job's processes
+    end_bytes: int = 0
 
 
 @dataclass
@@ -94,20 +131,52 @@ class Watched:
         return self.stretches[-1].phase
 
 
-def _follow(listener, group, stretches, is_over):
-    sockets = [listener]
+def _cpu_s(pid):
+    total_s = 0.0
+    with suppress(psutil.Error):
+        top = psutil.Process(pid)
+        for process in (top, *top.children(recursive=True)):
+            total_s += sum(process.cpu_times()[:4])  # with the children that have ended
+    return total_s
+
+
+class _Meter:
+    """Reads group by group: a parent's total can lag its busy child's, and miss a spike."""
+
+    def __init__(self, group):
+        self._group, self._surveyed_s = group, 0.0
+
+    def used_bytes(self, may_be_quick):
+        """Quick is as cheap as one group, so that watching slows no launcher more than another."""
+        group = self._group
+        if not may_be_quick or time.monotonic() - self._surveyed_s > _SURVEY_EVERY_S:
+            self._surveyed_s = time.monotonic()
+            self._inner = [
+                group.child(path.parent.name) for path in group.path.glob("*/memory.stat")
+            ]
+            own = read_counters(group.path / "memory.stat") if group.version == 1 else {}
+            self._own_bytes = own.get("rss", 0) + own.get("shmem", 0)
+        if not self._inner:
+            return group.used_bytes()
+        return self._own_bytes + sum(each.used_bytes() for each in self._inner)
+
+
+def _follow(listener, job, stretches, is_over):
+    sockets, meter = [listener], _Meter(job._cgroup.group)
     while not is_over.is_set():
         ready = select.select(sockets, [], [], _SAMPLE_EVERY_S)[0]
-        used_bytes, now_s = group.used_bytes(), time.monotonic()
+        used_bytes, now_s = meter.used_bytes(may_be_quick=not ready), time.monotonic()
         if stretches:
             stretches[-1].peak_bytes = max(stretches[-1].peak_bytes, used_bytes)
         for each in ready:
             if each is listener:
                 sockets.append(listener.accept()[0])
             elif phase := each.recv(64).decode():
-                if stretches:
-                    stretches[-1].duration_s = now_s - stretches[-1].began_s
-                stretches.append(Stretch(phase, used_bytes, used_bytes, now_s))
+                cpu_s = _cpu_s(job.process.pid)
+                for last in stretches[-1:]:
+                    last.duration_s, last.cpu_s = now_s - last.began_s, cpu_s - last.began_cpu_s
+                    last.end_bytes = used_bytes
+                stretches.append(Stretch(phase, used_bytes, used_bytes, time.monotonic(), cpu_s))
                 each.sendall(b".")
             else:
                 sockets.remove(each)
@@ -123,9 +192,7 @@ def watch(argv, cwd, env=None, **options):
         listener.listen()
         env = {"PHASE_SOCKET": f"{folder}/phases"} | (env or {})
         job = harness.Running(argv, cwd, env=env, **options)
-        follower = threading.Thread(
-            target=_follow, args=(listener, job._cgroup.group, stretches, is_over)
-        )
+        follower = threading.Thread(target=_follow, args=(listener, job, stretches, is_over))
         follower.start()
         try:
             job.process.wait(harness.TIMEOUT_S)

@@ -1,9 +1,7 @@
 """Real DeepSpeed and FSDP: the light ways change no file, and checkpoints pass both ways."""
 
 import json
-import os
 import shutil
-import sys
 
 import pytest
 
@@ -11,8 +9,11 @@ from safelaunch.checkpoints.verify import find_checkpoints, problem_of
 from tests import harness
 from tests.e2e.engine_support import (
     OFFLOAD,
+    SPARE,
     TRAIN,
+    damaged_in_turn,
     in_one_launch,
+    launcher_with,
     llama,
     model_files,
     result_of,
@@ -39,20 +40,6 @@ TRAININGS = {
         "sharded-loop": ("fsdp-sharded", ["--loop"], {}),
     },
 }
-# What no resume reads, unless it is there.
-SPARE = {"README.md", "zero_to_fp32.py", "zero_to_torch.py", "training_args.bin", "config.json"}
-SPARE |= {"generation_config.json", "adapter_config.json"}
-SPARE |= {"model.safetensors", "adapter_model.safetensors"}
-
-# Starts safelaunch with remedies in force, since few of them can be earned without a GPU.
-WITH_REMEDIES = """
-import json, sys
-from safelaunch.cli.main import main
-from safelaunch.supervisor.planning import Planner
-remedies = dict.fromkeys(json.loads(sys.argv.pop(1)), 1)
-Planner.check = lambda _: remedies
-sys.exit(main())
-"""
 
 
 def trainings(family, into, start_from=None):
@@ -96,18 +83,6 @@ def test_light_saves_and_resumes_give_the_files_of_the_plain_launcher(family, pl
                 (folder / "ours" / name / "checkpoint-4/trainer_state.json").read_text()
             )
             assert state["best_model_checkpoint"].endswith("checkpoint-2")
-
-
-def damaged_in_turn(checkpoint):
-    """Yields each file's name and its damage, while that file alone is damaged."""
-    for path in sorted(path for path in checkpoint.rglob("*") if path.is_file()):
-        whole, name = path.read_bytes(), str(path.relative_to(checkpoint))
-        for size_bytes in (len(whole) - 2, len(whole) // 2, 0):
-            os.truncate(path, size_bytes)
-            yield name, size_bytes
-        path.unlink()
-        yield name, "removed"
-        path.write_bytes(whole)
 
 
 @pytest.mark.parametrize("family", TRAININGS)
@@ -171,8 +146,9 @@ def test_a_killed_job_resumes_under_torchrun(family, name, plain_folder, tmp_pat
 
 
 def with_remedies(remedies, job, folder):
-    argv = [sys.executable, "-c", WITH_REMEDIES, json.dumps(remedies)]
-    return harness.run([*argv, *harness.ddp_flags(2), TRAIN, *job], made(folder)).ok()
+    return harness.run(
+        [*launcher_with(remedies), *harness.ddp_flags(2), TRAIN, *job], made(folder)
+    ).ok()
 
 
 def test_changed_settings_reach_the_engine_and_its_checkpoints_still_load(tmp_path):

@@ -62,6 +62,8 @@ def mark(phase):
 
 
 class Marks(TrainerCallback):
+    has_saved = False
+
     def on_train_begin(self, *_, **__):
         mark("step")
 
@@ -74,8 +76,16 @@ class Marks(TrainerCallback):
         if control.should_save:
             mark("save")
 
-    def on_save(self, *_, **__):
-        mark("step")
+    def on_save(self, args, state, control, **_):
+        if control.should_training_stop:
+            mark("step")
+        self.has_saved = True
+
+    def on_step_begin(self, *_, **__):
+        """A save lasts until here, so that it includes whatever a launcher does after it."""
+        if self.has_saved:
+            mark("step")
+        self.has_saved = False
 
 
 def deepspeed_config(job):
