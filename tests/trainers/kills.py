@@ -38,6 +38,12 @@ def _has_stopped(rank):
         return rank.status() == psutil.STATUS_STOPPED
 
 
+def _is_still(rank):
+    with suppress(psutil.NoSuchProcess):
+        return rank.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return True  # it has finished ahead of rank 0
+
+
 class Killer:
     """A job with one rank is given no LOCAL_RANK, so `sole_script` names what that rank runs."""
 
@@ -85,7 +91,7 @@ class Killer:
                 return False
             for other in ranks[1:]:
                 _send(other, signal.SIGSTOP)
-                self._wait_until(partial(_has_stopped, other), "stop")
+                self._wait_until(partial(_is_still, other), "stop")
             if is_there():
                 return True
             for parent in Path(file).parents if file else ():
@@ -105,10 +111,9 @@ class Killer:
         for rank in ranks:
             _send(rank, signal.SIGCONT)
 
-    def once_printed(self, text):
-        """Kills the last rank."""
+    def once_printed(self, text, rank):
         with self._held(lambda: text in self._output(), repr(text)) as ranks:
-            ranks[-1].kill()
+            ranks[rank].kill()
 
     def once_created(self, file):
         """Kills rank 0, which has opened this file and has yet to write to it."""

@@ -104,10 +104,10 @@ class Trial:
         job = harness.start_safelaunch(words, **options)
         try:
             killer = Killer(job, folder, self.ranks, self.sole_script)
-            killer.once_printed(self.at_step_6)
+            killer.once_printed(self.at_step_6, rank=self.ranks - 1)
             killer.once_created(f"out/{self.torn_file}")
             if self.at_step_18:
-                killer.once_printed(self.at_step_18)
+                killer.once_printed(self.at_step_18, rank=0)  # the other may be exiting
             said = job.finish().ok().said
         finally:
             job.close()
@@ -115,7 +115,7 @@ class Trial:
 
         *deaths, _ = harness.journal_records(folder, "attempt_ended")
         places = [(each["rank"], each["phase"] == "save", each["step"]) for each in deaths]
-        third = [(self.ranks - 1, False, 18)] if self.at_step_18 else []
+        third = [(0, False, 18)] if self.at_step_18 else []
         assert places == [(self.ranks - 1, False, 6), (0, True, 12), *third]
         assert said.count("got a SIGKILL") == len(places)
         assert (folder / "out.set-aside" / self.torn_file).stat().st_size == 0
