@@ -1,6 +1,7 @@
 """Why an attempt ended, from the kernel's counters and the agent's events."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from signal import (
     SIGABRT,
     SIGBUS,
@@ -105,8 +106,30 @@ def was_killed(failure: Failure) -> bool:
     return not (failure.said_goodbye or failure.exception) and signal_of(failure.status) == SIGKILL
 
 
+def _is_own(failure: Failure) -> bool:
+    """Unlike a lost connection or the launcher's SIGTERM, which follow another rank's failure."""
+    if failure.exception:
+        return not symptoms.tells_of_lost_peer(failure.exception)
+    return signal_of(failure.status) != SIGTERM
+
+
+def _was_signalled_while_exiting(failure: Failure) -> bool:
+    is_exiting = failure.said_goodbye and not failure.exception
+    return is_exiting and signal_of(failure.status) in (SIGTERM, SIGKILL)
+
+
+def _failures_that_count(failures: tuple[Failure, ...]) -> Sequence[Failure]:
+    """The launcher clears away an exiting rank only once another has failed."""
+    others = [each for each in failures if not _was_signalled_while_exiting(each)]
+    if any(map(_is_own, others)):
+        return others
+    if any(each.exception for each in others):
+        return failures  # it may have left with an error status, and so cut off its peers
+    return [replace(each, said_goodbye=False) for each in failures]
+
+
 def _first_failures(evidence: Evidence) -> list[Failure]:
-    in_order = sorted(evidence.failures, key=lambda failure: failure.time_s)
+    in_order = sorted(_failures_that_count(evidence.failures), key=lambda failure: failure.time_s)
     return [each for each in in_order if each.time_s <= in_order[0].time_s + SAME_FAILURE_S]
 
 
@@ -119,9 +142,7 @@ def _vanished(failure: Failure, evidence: Evidence) -> bool:
 
 def _first_to_fail(first: list[Failure]) -> Failure | None:
     """A rank that only lost its connection may still be heard before the one that failed."""
-    own = (each for each in first if not symptoms.tells_of_lost_peer(each.exception))
-    failed = [each for each in own if each.exception or signal_of(each.status) != SIGTERM]
-    return next(iter(failed or first), None)
+    return next(filter(_is_own, first), next(iter(first), None))
 
 
 def _diagnose_kill(evidence: Evidence, first: list[Failure]) -> Diagnosis | None:

@@ -12,7 +12,7 @@ import pytest
 
 from safelaunch.settings import FIELDS
 from tests import harness
-from tests.e2e.support import DIRECT
+from tests.e2e.support import DIRECT, endings_in
 
 # It leaves a daemon behind that the agent is not in, and that no signal to its group reaches.
 WAITER = """
@@ -103,6 +103,23 @@ def test_a_failure_of_the_scripts_own_keeps_its_status(tmp_path, script, status,
     assert run.status == status
     assert said in run.said
     assert "attempt 2" not in run.said
+
+
+KILLED_WHILE_EXITING = """
+import os
+class Last:
+    def __del__(self, kill=os.kill, pid=os.getpid()):
+        kill(pid, 9)
+if not os.path.exists("killed"):
+    open("killed", "w")
+    last = Last()
+"""
+
+
+def test_a_kill_after_the_scripts_last_line_is_no_error_of_the_scripts(tmp_path):
+    run = harness.safelaunch([*DIRECT, "-c", KILLED_WHILE_EXITING], tmp_path).ok()
+    assert "rank 0 got a SIGKILL" in run.said
+    assert endings_in(tmp_path) == ["killed", "success"]
 
 
 def test_with_no_rank_reporting_a_kill_is_retried_only_when_asked(tmp_path):

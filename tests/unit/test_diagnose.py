@@ -22,6 +22,10 @@ def raised(number, text="KeyError: 'x'", time_s=1000.0):
     return rank(number, time_s, status=1, exception=text, said_goodbye=True)
 
 
+def exiting(number, status):
+    return rank(number, status=status, said_goodbye=True)
+
+
 @pytest.mark.parametrize(
     "status, failures, more, cause, blamed",
     [
@@ -34,6 +38,11 @@ def raised(number, text="KeyError: 'x'", time_s=1000.0):
         (1, [raised(0)], OUR_OOM | {"last_oom_kill_s": 10.0}, Cause.SCRIPT_ERROR, 0),
         (1, [raised(0, LOST_WORKER)], SOMEONES_OOM, Cause.OUT_OF_MEMORY, 0),
         (1, [raised(0, LOST_WORKER)], {}, Cause.KILLED, 0),
+        (1, [exiting(1, -9)], {}, Cause.KILLED, 1),
+        (1, [exiting(1, -9), rank(0, 1000.1, status=-15)], {}, Cause.KILLED, 1),
+        (1, [exiting(1, -9), raised(0, time_s=1010.0)], {}, Cause.SCRIPT_ERROR, 0),
+        (1, [exiting(1, -15), rank(0, 1010.0, status=-9)], {}, Cause.KILLED, 0),
+        (1, [exiting(1, -9), raised(0, LOST_PEER, 1000.1)], {}, Cause.SCRIPT_ERROR, 1),
         (247, [rank(0)], {}, Cause.KILLED, 0),
         (1, [rank(0)], {"other_statuses": (139,)}, Cause.CRASH, 0),
         (1, [rank(0, status=-11)], {}, Cause.CRASH, 0),
