@@ -43,6 +43,17 @@ def test_a_segfault_and_a_hang_are_blamed_on_their_rank_and_not_on_its_peer(tmp_
     assert "rank 1 hung while training, after step 9" in run.said
 
 
+def test_without_a_stall_timeout_a_hang_is_reported_and_left_running(tmp_path):
+    command = ["--grace-period", 0, *DIRECT, *strain_job()]
+    # Steps slow enough to be seen one by one: with no history, the report takes five minutes.
+    job = harness.start_safelaunch(command, tmp_path, env={"STRAIN": "hang=4 pause_ms=700"})
+    harness.wait_until(lambda: "leaving it running" in job.stderr(), "the report")
+    assert "in stuck_on_a_lock" in job.stderr()
+    job.process.terminate()
+    assert job.finish().status == 143
+    assert endings_in(tmp_path) == ["terminated"]
+
+
 def test_work_is_no_hang_and_a_refused_allocation_is_running_out(tmp_path, reference):
     run = strained(tmp_path, "work=2 allocate=6", "--stall-timeout", 1.5).ok()
     assert (tmp_path / "fired-work").exists()
