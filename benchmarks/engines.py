@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.verdicts import Verdict, conclude
 from safelaunch.sizes import GIB, MIB
 from tests import harness
 from tests.e2e.engine_support import (
@@ -41,7 +42,6 @@ CASES = {
     "fsdp2-full": ("fsdp-full", "50M", "10M", [], {"dtype": "float32"}),
 }
 LAUNCHERS = {"plain": ["accelerate", "launch"], "light": ["safelaunch", "--light-engine", "on"]}
-Verdict = tuple[bool, str]
 
 
 def run(case: str, way: str, folder: Path, output: str, env: dict, **options: object) -> Watched:
@@ -145,10 +145,7 @@ def main() -> int:
         parser.error("peaks are measured in a memory cgroup, and this user cannot make one")
     print("case          way      level MiB    save MiB  resume MiB  save s  CPU s")
     verdicts = [verdict for case in arguments.only or CASES for verdict in measure(case)]
-    verdicts.append(verifying())
-    for is_met, text in verdicts:
-        print(f"{'met   ' if is_met else 'MISSED'} {text}")
-    return 0 if all(is_met for is_met, _ in verdicts) else 1
+    return conclude([*verdicts, verifying()])
 
 
 if __name__ == "__main__":

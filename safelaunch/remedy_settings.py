@@ -5,9 +5,9 @@ from collections.abc import Collection
 from typing import Any
 
 from safelaunch.errors import did_you_mean
-from safelaunch.policy.own_remedies import REMEDIED_CAUSES, OwnRemedy
-from safelaunch.policy.remedies import REMEDIES
-from safelaunch.policy.remedy import ALL_PHASES
+from safelaunch.policy.remedies.own import REMEDIED_CAUSES, OwnRemedy
+from safelaunch.policy.remedies.row import ALL_PHASES
+from safelaunch.policy.remedies.table import REMEDIES
 
 _KEYS = ("name", "args", "env", "causes", "phases")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.errors import UsageError, did_you_mean
-from safelaunch.policy.own_remedies import OwnRemedy
-from safelaunch.policy.remedies import SHARE_WEIGHTS, Table
+from safelaunch.policy.remedies.own import OwnRemedy
+from safelaunch.policy.remedies.table import SHARE_WEIGHTS, Table
 from safelaunch.remedy_settings import parse_own_remedies, parse_remedy_names
 from safelaunch.sizes import GIB, parse_count, parse_size
 

@@ -1,12 +1,10 @@
 """`safelaunch checkpoints`: which checkpoints are good, and why not."""
 
-import argparse
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
 
 from safelaunch.checkpoints.manifest import first_change, is_saved_over
 from safelaunch.checkpoints.verify import (
@@ -17,17 +15,12 @@ from safelaunch.checkpoints.verify import (
     problem_of,
 )
 from safelaunch.cli.console import printable
+from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import UsageError
 from safelaunch.journal import JOURNAL_NAME, read_history
 from safelaunch.policy.history import History
 from safelaunch.policy.records import SaveBegan, Saved
-from safelaunch.settings import resolve_settings
 from safelaunch.supervisor.state_folder import run_folders
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; `safelaunch checkpoints --help` shows the usage")
 
 
 def with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
@@ -59,21 +52,16 @@ def _judge(folder: Path, deep: bool) -> list[Verdict]:
 
 
 def show_checkpoints(argv: Sequence[str]) -> int:
-    parser = _Parser("safelaunch checkpoints", description="Say which checkpoints are good.")
+    parser = Parser("checkpoints", "Say which checkpoints are good.", reads_journals=True)
     parser.add_argument("folder", metavar="DIR", type=Path)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--deep", action="store_true", help="read every byte, and check checksums")
-    parser.add_argument("--state-dir", "--state_dir", metavar="DIR", help="where the journals are")
-    parser.add_argument("--settings", metavar="FILE", help="the settings file")
     arguments = parser.parse_args(argv)
     try:
         os.listdir(arguments.folder)
     except OSError as error:
         raise UsageError(f"cannot read {arguments.folder}: {error.strerror}") from error
-    flags = {
-        name: value for name in ("state_dir", "settings") if (value := getattr(arguments, name))
-    }
-    state_folder = resolve_settings(flags, os.environ).state_dir
+    state_folder = settings_of(arguments).state_dir
     histories = [read_history(folder / JOURNAL_NAME) for folder in run_folders(state_folder)]
     verdicts = [with_journals(each, histories) for each in _judge(arguments.folder, arguments.deep)]
     if arguments.json:

@@ -20,20 +20,20 @@ from safelaunch.policy.script import ScriptHints
 from safelaunch.policy.slurm import is_slurms
 from safelaunch.settings import Settings
 from safelaunch.sizes import format_size
-from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.disk.outputs import Outputs
+from safelaunch.supervisor.disk.vault import Vault
 from safelaunch.supervisor.invocation import launcher_argv
 from safelaunch.supervisor.leftovers import Runtime, sweep
+from safelaunch.supervisor.limits.containment import Containment
+from safelaunch.supervisor.limits.swap_hints import swap_hints
 from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.outputs import Outputs
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.run import Supervisor
 from safelaunch.supervisor.runs import is_live_on_several_nodes, key_of, open_run
 from safelaunch.supervisor.signals import Signals
 from safelaunch.supervisor.state_folder import writable_state_folder
-from safelaunch.supervisor.swap_hints import swap_hints
 from safelaunch.supervisor.tree import ProcessTree
-from safelaunch.supervisor.vault import Vault
 
 
 def launch(request: Request) -> int:

@@ -15,11 +15,11 @@ from safelaunch.policy.estimate.forecast import Forecast, Measured
 from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Plan, make_plan, ways_out
-from safelaunch.policy.remedies import describe
+from safelaunch.policy.remedies.table import describe
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_forecast import foreseen_spike
 from safelaunch.sizes import GIB
-from safelaunch.supervisor.swap_hints import swap_hints
+from safelaunch.supervisor.limits.swap_hints import swap_hints
 
 
 def _bounds(size: Span) -> dict[str, int]:

@@ -8,7 +8,7 @@ from safelaunch.policy.estimate.forecast import Forecast, PhaseForecast
 from safelaunch.policy.estimate.terms import Span
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Plan, refusal_lines, ways_out
-from safelaunch.policy.remedies import describe
+from safelaunch.policy.remedies.table import describe
 from safelaunch.policy.wording import PHASE_CLAUSES, format_count
 from safelaunch.protocol import Phase
 from safelaunch.sizes import format_size

@@ -29,7 +29,7 @@ from safelaunch.policy.diagnose import Diagnosis, Failure
 from safelaunch.policy.ending import Ending, LaunchOverError
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Joined
-from safelaunch.policy.remedy import Change
+from safelaunch.policy.remedies.row import Change
 from safelaunch.policy.retry import Decision
 from safelaunch.supervisor.nodes import Action
 from safelaunch.supervisor.state_folder import serial_of

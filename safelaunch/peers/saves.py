@@ -20,9 +20,9 @@ from safelaunch.policy.miscount import why_misnamed
 from safelaunch.policy.records import DiskProbed, Saved
 from safelaunch.protocol import Message
 from safelaunch.protocol.training import SaveBegins, SaveSealed
-from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.saves import Save, SaveDesk
+from safelaunch.supervisor.desks.calls import CallDesk
+from safelaunch.supervisor.desks.saves import Save, SaveDesk
 from safelaunch.supervisor.server import Rank
 
 _MARKER_PREFIX = ".marker-"

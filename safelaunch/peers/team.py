@@ -24,9 +24,9 @@ from safelaunch.protocol import Message
 from safelaunch.protocol.process import RankInfo
 from safelaunch.protocol.rescue import AtTarget, MayStop
 from safelaunch.protocol.training import SaveBegins, TrainEnded
-from safelaunch.supervisor.calls import CallDesk
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.guard import DifferentJobError
+from safelaunch.supervisor.desks.calls import CallDesk
+from safelaunch.supervisor.desks.guard import DifferentJobError
 from safelaunch.supervisor.nodes import Action, Nodes
 from safelaunch.supervisor.server import Rank
 

@@ -14,8 +14,8 @@ from msgspec import Meta, Struct
 from safelaunch.errors import EXIT_UNFINISHED
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.diagnose import SAME_FAILURE_S
-from safelaunch.policy.own_remedies import OWN_PREFIX
-from safelaunch.policy.remedies import REMEDIES, merged
+from safelaunch.policy.remedies.own import OWN_PREFIX
+from safelaunch.policy.remedies.table import REMEDIES, merged
 from safelaunch.protocol.process import FEATURE_OFF_PREFIX
 from safelaunch.protocol.rescue import SAVE_SIGNALS
 

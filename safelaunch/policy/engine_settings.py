@@ -7,10 +7,10 @@ Nor would it after a move to NVMe, which is why that is only for a run that has 
 from collections.abc import Mapping
 from typing import Any
 
-from safelaunch.policy import engine_remedies as remedies
 from safelaunch.policy.engine_usage import ZeroUsage
 from safelaunch.policy.job import Job
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies import engines as remedies
+from safelaunch.policy.remedies.row import Adjustments
 
 Section = Mapping[str, Any]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from safelaunch.policy.loader_remedies import LOADER_PERSISTENCE, LOADER_WORKERS
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.loaders import LOADER_PERSISTENCE, LOADER_WORKERS
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.protocol.training import Trait
 
 _REASONS = {

@@ -7,8 +7,8 @@ from pathlib import PurePath
 
 from safelaunch.policy import records
 from safelaunch.policy.causes import Cause
-from safelaunch.policy.own_remedies import OWN_PREFIX
 from safelaunch.policy.records import LOOP_CALL, CallBegan, Record, Saved
+from safelaunch.policy.remedies.own import OWN_PREFIX
 
 _FILE_CLOCK_LAG_S = 0.02  # file times come from a clock that lags by up to a tick
 

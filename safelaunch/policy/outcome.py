@@ -8,7 +8,7 @@ from safelaunch.errors import EXIT_OUT_OF_MEMORY, EXIT_STALLED, EXIT_UNFINISHED,
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.diagnose import Diagnosis, Evidence
-from safelaunch.policy.remedy import Usage
+from safelaunch.policy.remedies.row import Usage
 
 _EXIT_STATUSES = {
     Cause.OUT_OF_MEMORY: EXIT_OUT_OF_MEMORY,

@@ -5,14 +5,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from safelaunch.policy.budget import Budget
-from safelaunch.policy.engine_remedies import LIGHT_ENGINE, UNPINNED
 from safelaunch.policy.estimate import advice, weights
 from safelaunch.policy.estimate.amounts import Amounts
 from safelaunch.policy.estimate.forecast import Forecast, Measured, forecast
 from safelaunch.policy.job import Job
-from safelaunch.policy.loader_remedies import LOADER_WORKERS, PREFETCH
 from safelaunch.policy.loading import Demand, wants_sharing
-from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
+from safelaunch.policy.remedies.engines import LIGHT_ENGINE, UNPINNED
+from safelaunch.policy.remedies.loaders import LOADER_WORKERS, PREFETCH
+from safelaunch.policy.remedies.table import CONCURRENT_LOADS, SHARE_WEIGHTS
 from safelaunch.policy.wording import PHASE_CLAUSES, format_count
 from safelaunch.protocol import Phase
 from safelaunch.sizes import GIB, format_size

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from safelaunch.policy.causes import Cause, Sign
-from safelaunch.policy.remedies import Table
-from safelaunch.policy.remedy import Adjustments, Change, Usage
+from safelaunch.policy.remedies.row import Adjustments, Change, Usage
+from safelaunch.policy.remedies.table import Table
 from safelaunch.protocol.process import FEATURE_OFF_PREFIX
 
 # What may pass by itself, so that the same attempt is worth making again.

@@ -5,7 +5,7 @@ from safelaunch.policy.estimate.terms import total
 from safelaunch.policy.estimate.zero_state import ZeroState
 from safelaunch.policy.job import Job
 from safelaunch.policy.plan import Plan
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.policy.swap import Spike
 from safelaunch.protocol import Phase
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from safelaunch.policy.remedy import WORTH_AN_ATTEMPT_BYTES
+from safelaunch.policy.remedies.row import WORTH_AN_ATTEMPT_BYTES
 from safelaunch.policy.trend import Growth
 from safelaunch.sizes import GIB, MIB
 

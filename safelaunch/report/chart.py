@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 
 from safelaunch.policy.records import Sampled
-from safelaunch.policy.summary import NodeSummary
-from safelaunch.policy.summary_attempts import AttemptSummary
+from safelaunch.policy.summary.attempts import AttemptSummary
+from safelaunch.policy.summary.run import NodeSummary
 from safelaunch.protocol import Phase
 from safelaunch.report import words
 from safelaunch.report.markup import Markup, element, percent

@@ -2,9 +2,9 @@
 
 from dataclasses import asdict
 
-from safelaunch.policy.summary import NodeSummary, State, Summary
-from safelaunch.policy.summary_advice import memory_next_time, settings_next_time
-from safelaunch.policy.summary_attempts import RUNNING, AttemptSummary
+from safelaunch.policy.summary.advice import memory_next_time, settings_next_time
+from safelaunch.policy.summary.attempts import RUNNING, AttemptSummary
+from safelaunch.policy.summary.run import NodeSummary, State, Summary
 
 
 def _attempt(attempt: AttemptSummary) -> dict[str, object]:

@@ -14,7 +14,7 @@ from safelaunch.host.processes import is_running
 from safelaunch.journal import JOURNAL_NAME, parse
 from safelaunch.policy.continuation import run_key
 from safelaunch.policy.records import Launched, Record
-from safelaunch.policy.summary import NodeJournal, joined_in, was_just_written
+from safelaunch.policy.summary.run import NodeJournal, joined_in, was_just_written
 from safelaunch.supervisor.state_folder import fallback_folders
 
 _WAIT_FOR_A_LAUNCH_S = 2

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from safelaunch.policy.summary import NodeSummary, Summary
-from safelaunch.policy.summary_attempts import AttemptSummary
+from safelaunch.policy.summary.attempts import AttemptSummary
+from safelaunch.policy.summary.run import NodeSummary, Summary
 from safelaunch.report import words
 from safelaunch.report.chart import PHASES, Chart, time_scale
 from safelaunch.report.markup import Markup, element

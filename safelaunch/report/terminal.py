@@ -1,7 +1,7 @@
 """The report as lines of text."""
 
 from safelaunch.cli.console import printable
-from safelaunch.policy.summary import Summary
+from safelaunch.policy.summary.run import Summary
 from safelaunch.report import words
 
 _COLOUR_CODES = {"good": "32", "live": "36", "stop": "33", "bad": "31"}

@@ -6,9 +6,9 @@ from pathlib import PurePath
 
 from safelaunch.policy.causes import Cause, Sign
 from safelaunch.policy.slurm import mem_flag
-from safelaunch.policy.summary import NodeSummary, State, Summary
-from safelaunch.policy.summary_advice import memory_next_time, settings_next_time
-from safelaunch.policy.summary_attempts import RUNNING, AttemptSummary
+from safelaunch.policy.summary.advice import memory_next_time, settings_next_time
+from safelaunch.policy.summary.attempts import RUNNING, AttemptSummary
+from safelaunch.policy.summary.run import NodeSummary, State, Summary
 from safelaunch.policy.wording import plural
 from safelaunch.sizes import format_size
 

@@ -12,20 +12,20 @@ from safelaunch.policy.end_state import is_memory_tight
 from safelaunch.policy.ending import has_last_words
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.protocol import SOCKET_NAME, Progress
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.desks import Desks
-from safelaunch.supervisor.gauge import Gauge
-from safelaunch.supervisor.guard import DifferentJobError
-from safelaunch.supervisor.inquest import Inquest
-from safelaunch.supervisor.loading import LoadDesk
+from safelaunch.supervisor.desks.guard import DifferentJobError
+from safelaunch.supervisor.desks.loading import LoadDesk
+from safelaunch.supervisor.desks.routing import Desks
 from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.monitor import Monitor
 from safelaunch.supervisor.outside import Outside
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.server import Server
 from safelaunch.supervisor.stopping import Stopper
+from safelaunch.supervisor.watch.gauge import Gauge
+from safelaunch.supervisor.watch.inquest import Inquest
+from safelaunch.supervisor.watch.monitor import Monitor
 
 _EXIT_POLL_S = 0.005
 _SILENCE_WORTH_A_LINE_S = 120

@@ -9,14 +9,14 @@ from safelaunch.policy.continuation import DELIBERATE_ENDINGS
 from safelaunch.policy.diagnose import cause_of_stop
 from safelaunch.policy.ending import Ending, slurm_shortfall_bytes
 from safelaunch.policy.outcome import Outcome
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.policy.retry import Decision
 from safelaunch.policy.verdicts import advice
 from safelaunch.policy.wording import signal_name
-from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.disk.vault import own
+from safelaunch.supervisor.limits.containment import Containment
 from safelaunch.supervisor.naming import shown, shown_save
-from safelaunch.supervisor.vault import own
 
 
 def with_advice(

@@ -8,9 +8,9 @@ from safelaunch.policy.history import History
 from safelaunch.policy.records import StoodBack
 from safelaunch.policy.script import ScriptHints
 from safelaunch.settings import Settings
+from safelaunch.supervisor.disk.outputs import Outputs
+from safelaunch.supervisor.disk.vault import Vault
 from safelaunch.supervisor.nodes import Nodes
-from safelaunch.supervisor.outputs import Outputs
-from safelaunch.supervisor.vault import Vault
 
 
 @dataclass(frozen=True)

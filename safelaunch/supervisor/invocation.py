@@ -6,9 +6,9 @@ from pathlib import Path
 
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import find_launcher
-from safelaunch.policy.own_remedies import OWN_PREFIX, OwnRemedy
-from safelaunch.policy.remedy import Adjustments
-from safelaunch.policy.tuning_remedies import ALLOCATOR
+from safelaunch.policy.remedies.own import OWN_PREFIX, OwnRemedy
+from safelaunch.policy.remedies.row import Adjustments
+from safelaunch.policy.remedies.tuning import ALLOCATOR
 from safelaunch.protocol import (
     ATTEMPT_VARIABLE,
     CHECKPOINT_VARIABLE,

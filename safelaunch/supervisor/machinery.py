@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from safelaunch.supervisor.containment import Containment
 from safelaunch.supervisor.leftovers import Runtime
+from safelaunch.supervisor.limits.containment import Containment
 from safelaunch.supervisor.planning import Planner
 from safelaunch.supervisor.signals import Signals
 from safelaunch.supervisor.tree import ProcessTree
-from safelaunch.supervisor.watchdog import Spikes
+from safelaunch.supervisor.watch.watchdog import Spikes
 
 if TYPE_CHECKING:
     from safelaunch.supervisor.time_limit import TimeLimit

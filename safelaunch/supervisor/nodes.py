@@ -17,9 +17,9 @@ from safelaunch.protocol.process import RankInfo
 if TYPE_CHECKING:
     from safelaunch.journal import Journal
     from safelaunch.policy.continuation import LeadersRun
-    from safelaunch.supervisor.calls import CallDesk
     from safelaunch.supervisor.context import RunContext
-    from safelaunch.supervisor.saves import SaveDesk
+    from safelaunch.supervisor.desks.calls import CallDesk
+    from safelaunch.supervisor.desks.saves import SaveDesk
     from safelaunch.supervisor.server import Rank
 
 Action = Callable[[], None]
@@ -74,7 +74,7 @@ class Nodes:
         pass
 
     def save_desk(self, run: "RunContext", calls: "CallDesk") -> "SaveDesk":
-        from safelaunch.supervisor.saves import SaveDesk
+        from safelaunch.supervisor.desks.saves import SaveDesk
 
         return SaveDesk(run.journal, run.vault, calls, run.say)
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.diagnose import Diagnosis
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.desks.rescue import Rescue
 from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.monitor import Monitor
-from safelaunch.supervisor.rescue import Rescue
 from safelaunch.supervisor.roster import Roster
 from safelaunch.supervisor.stopping import Stopper
+from safelaunch.supervisor.watch.monitor import Monitor
 
 if TYPE_CHECKING:
     from safelaunch.supervisor.time_limit import TimeLimit

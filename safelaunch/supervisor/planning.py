@@ -6,14 +6,14 @@ from dataclasses import replace
 from safelaunch.errors import RefusedError
 from safelaunch.job.reported import as_reported
 from safelaunch.policy.budget import Budget
-from safelaunch.policy.engine_remedies import UNPINNED
 from safelaunch.policy.engine_settings import init_config
 from safelaunch.policy.estimate.advice import space_warnings
 from safelaunch.policy.estimate.forecast import Forecast, Measured
 from safelaunch.policy.job import Job
-from safelaunch.policy.loader_remedies import LOADER_WORKERS, PREFETCH
 from safelaunch.policy.plan import Plan, make_plan, refusal_lines, ways_out
-from safelaunch.policy.remedies import describe
+from safelaunch.policy.remedies.engines import UNPINNED
+from safelaunch.policy.remedies.loaders import LOADER_WORKERS, PREFETCH
+from safelaunch.policy.remedies.table import describe
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_forecast import foreseen_spike
 from safelaunch.policy.wording import PHASE_CLAUSES, format_count

@@ -7,7 +7,7 @@ from safelaunch.host.budget import machine_budget
 from safelaunch.policy.causes import MEMORY_CAUSES, Cause
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import Saved
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.policy.restart import obstacle_to_restart
 from safelaunch.policy.retry import (
     RETRIED_CAUSES,

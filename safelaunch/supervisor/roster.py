@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safelaunch.host import processes
 from safelaunch.policy.diagnose import Failure
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.protocol import Message, Phase, Progress
 from safelaunch.protocol.board import BOARD_NAME, SLOTS, Board
 from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, RankInfo, Welcome

@@ -5,23 +5,24 @@ from dataclasses import replace
 
 from safelaunch.errors import EXIT_USAGE
 from safelaunch.job.command import Command
-from safelaunch.policy import records, remedies
+from safelaunch.policy import records
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.ending import Ending, LaunchOverError, ending_of
 from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import LOOP_CALL
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies import table
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.policy.retry import Decision
 from safelaunch.policy.script import with_resume_flag
 from safelaunch.supervisor import closing
 from safelaunch.supervisor.attempt import Attempt
 from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.disk.tidying import clear, settle
+from safelaunch.supervisor.disk.vault import own
 from safelaunch.supervisor.invocation import job_environment, launcher_argv, with_remedies
 from safelaunch.supervisor.machinery import Machinery
 from safelaunch.supervisor.naming import shown_save
 from safelaunch.supervisor.retrying import Retrier
-from safelaunch.supervisor.tidying import clear, settle
-from safelaunch.supervisor.vault import own
 
 
 class Supervisor:
@@ -54,7 +55,7 @@ class Supervisor:
 
     def _make_attempts(self, planned: Adjustments) -> Ending:
         nodes, containment = self._run.nodes, self._machinery.containment
-        adjustments = self._table.permitted(remedies.merged(planned, self._history.adjustments))
+        adjustments = self._table.permitted(table.merged(planned, self._history.adjustments))
         changes = self._table.describe(adjustments)
         self._take_over()
         while True:
@@ -64,7 +65,7 @@ class Supervisor:
             outcome = self._attempt(number, agreed, changes)
             outcome, ending = nodes.agree_on_end(outcome, ending_of(outcome))
             self._report(ending.lines, settle(self._run) if not ending.is_clean else [])
-            adjustments = remedies.merged(agreed, self._machinery.planner.late_adjustments)
+            adjustments = table.merged(agreed, self._machinery.planner.late_adjustments)
             has_progressed = self._history.progress() > progress_before
             decision = self._retrier.decide(outcome, adjustments, has_progressed, ending.is_ours)
             ending = closing.with_advice(
@@ -158,8 +159,7 @@ class Supervisor:
             rank=blamed.rank if blamed else None,
             step=blamed.step if blamed else None,
             peak_bytes_by_phase=dict(outcome.peak_bytes_by_phase),
-            adjustments=adjustments
-            | ({remedies.SHARE_WEIGHTS: 1} if outcome.shared_weights else {}),
+            adjustments=adjustments | ({table.SHARE_WEIGHTS: 1} if outcome.shared_weights else {}),
             next_adjustments=upcoming,
             sign=outcome.diagnosis.sign,
             limit_bytes=outcome.limit.bytes,

@@ -19,9 +19,9 @@ from safelaunch.policy.records import FORMAT_VERSION, Launched, RunOpened
 from safelaunch.policy.script import ScriptHints
 from safelaunch.policy.stamps import without_stamps
 from safelaunch.settings import Settings
-from safelaunch.supervisor.settling import Settler
+from safelaunch.supervisor.disk.settling import Settler
+from safelaunch.supervisor.disk.vault import Vault
 from safelaunch.supervisor.state_folder import run_folders, serial_of
-from safelaunch.supervisor.vault import Vault
 
 
 def key_of(

@@ -13,12 +13,12 @@ from safelaunch.policy.wording import signal_name
 from safelaunch.protocol import Phase
 from safelaunch.protocol.rescue import SAVE_SIGNALS
 from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.pulse import Pulse
-from safelaunch.supervisor.rescue import Rescue
+from safelaunch.supervisor.desks.rescue import Rescue
+from safelaunch.supervisor.desks.shields import Shields
 from safelaunch.supervisor.roster import Roster
-from safelaunch.supervisor.shields import Shields
 from safelaunch.supervisor.signals import STOP_SIGNALS, Received, Signals
 from safelaunch.supervisor.tree import ProcessTree
+from safelaunch.supervisor.watch.pulse import Pulse
 
 _INTERRUPT_LAPSES_AFTER_S = 60  # launchers give their ranks 30 s
 _SAVE_IS_STUCK_AFTER_S = 60  # without writing

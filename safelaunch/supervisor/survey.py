@@ -17,10 +17,10 @@ from safelaunch.policy.budget import user_cap
 from safelaunch.policy.doctor_facts import CgroupFacts, Machine, SlurmFacts
 from safelaunch.policy.swap import starting_swap_bytes
 from safelaunch.settings import Settings
-from safelaunch.supervisor.containment_choice import choose
 from safelaunch.supervisor.hook_trial import try_hooks
 from safelaunch.supervisor.leftovers import Runtime, sweep
-from safelaunch.supervisor.swap_hints import situation_here
+from safelaunch.supervisor.limits.containment_choice import choose
+from safelaunch.supervisor.limits.swap_hints import situation_here
 
 _SYSTEMCTL_TIMEOUT_S = 10
 

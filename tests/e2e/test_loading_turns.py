@@ -13,12 +13,12 @@ from pathlib import Path
 import pytest
 
 from safelaunch.policy.loading import LONGEST_TURN_AFTER_LOAD_S
-from safelaunch.policy.remedies import CONCURRENT_LOADS
+from safelaunch.policy.remedies.table import CONCURRENT_LOADS
 from safelaunch.protocol import Notice, Proceed
 from safelaunch.protocol.loading import TurnOver
 from safelaunch.protocol.process import Hello, RankInfo
 from safelaunch.sizes import GIB, MIB
-from safelaunch.supervisor.loading import LoadDesk
+from safelaunch.supervisor.desks.loading import LoadDesk
 from safelaunch.supervisor.server import Server
 from tests.harness import JOBS, free_port, run, safelaunch
 

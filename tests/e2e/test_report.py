@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from safelaunch.policy import records as r
-from safelaunch.policy.summary import NodeJournal, summarize
+from safelaunch.policy.summary.run import NodeJournal, summarize
 from safelaunch.report.page import as_page
 from safelaunch.sizes import GIB, MIB
 from tests import harness

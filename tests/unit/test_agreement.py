@@ -18,7 +18,7 @@ from safelaunch.policy.causes import Cause
 from safelaunch.policy.continuation import Choice, LeadersRun, PastRun, follow
 from safelaunch.policy.history import History
 from safelaunch.policy.records import Joined, Saved, StoodBack
-from safelaunch.supervisor.guard import DifferentJobError
+from safelaunch.supervisor.desks.guard import DifferentJobError
 
 
 class Store:

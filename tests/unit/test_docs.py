@@ -1,6 +1,6 @@
 """The manual's tables are the code's."""
 
-from safelaunch.policy.remedies import REMEDIES
+from safelaunch.policy.remedies.table import REMEDIES
 from safelaunch.settings import FIELDS, flag_of, resolve_settings
 from tests.harness import ROOT
 

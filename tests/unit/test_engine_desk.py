@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from safelaunch.policy.causes import Cause
-from safelaunch.policy.engine_remedies import ENGINE_REMEDIES
 from safelaunch.policy.engine_settings import adjusted
 from safelaunch.policy.engine_spikes import spill_folder
 from safelaunch.policy.history import History
 from safelaunch.policy.records import LOOP_CALL
-from safelaunch.policy.remedies import Table
-from safelaunch.policy.remedy import Usage
+from safelaunch.policy.remedies.engines import ENGINE_REMEDIES
+from safelaunch.policy.remedies.row import Usage
+from safelaunch.policy.remedies.table import Table
 from safelaunch.protocol import Proceed
 from safelaunch.protocol.engines import (
     AboutToRead,
@@ -28,8 +28,8 @@ from safelaunch.protocol.engines import (
 from safelaunch.protocol.process import RankInfo
 from safelaunch.settings import resolve_settings
 from safelaunch.sizes import GIB, MIB
-from safelaunch.supervisor.engines import EngineDesk
-from safelaunch.supervisor.guard import DifferentJobError
+from safelaunch.supervisor.desks.engines import EngineDesk
+from safelaunch.supervisor.desks.guard import DifferentJobError
 
 OFFLOADED = {
     "stage": 3,
@@ -109,7 +109,7 @@ def test_a_rank_that_made_its_copy_is_remembered_when_the_next_does_not():
 
 def test_the_first_rank_chooses_a_saves_folder_for_all(monkeypatch):
     free_bytes = {"/scratch": 17 * GIB}
-    monkeypatch.setattr("safelaunch.supervisor.engines.free_disk_bytes", lambda _: free_bytes)
+    monkeypatch.setattr("safelaunch.supervisor.desks.engines.free_disk_bytes", lambda _: free_bytes)
     node, request = Node(), AboutToSave(8 * GIB, 8 * GIB)
     assert node.ask(request) == SaveLightly("/scratch")
     free_bytes["/scratch"] -= 2 * GIB

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from safelaunch.host.effort import Effort
-from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
+from safelaunch.policy.remedies.table import CONCURRENT_LOADS, SHARE_WEIGHTS
 from safelaunch.protocol import Notice
 from safelaunch.protocol.loading import (
     AboutToBroadcast,
@@ -21,8 +21,8 @@ from safelaunch.protocol.loading import (
 )
 from safelaunch.protocol.process import RankInfo
 from safelaunch.sizes import MIB
-from safelaunch.supervisor.loading import LoadDesk
-from safelaunch.supervisor.loading_turns import TurnQueue
+from safelaunch.supervisor.desks.loading import LoadDesk
+from safelaunch.supervisor.desks.loading_turns import TurnQueue
 
 MODEL = WantToLoad("llama", 10 * MIB, shareable=True)
 FILE = WantToLoad("weights.pt", 10 * MIB, shareable=False)

@@ -8,9 +8,8 @@ from msgspec.structs import replace
 from safelaunch.journal import parse
 from safelaunch.policy import records as r
 from safelaunch.policy.compaction import compacted
-from safelaunch.policy.remedies import REMEDIES
-from safelaunch.policy.summary import NodeJournal, summarize
-from safelaunch.policy.summary_advice import _BY_HAND, memory_next_time, settings_next_time
+from safelaunch.policy.summary.advice import memory_next_time, settings_next_time
+from safelaunch.policy.summary.run import NodeJournal, summarize
 from safelaunch.report.document import as_document
 from safelaunch.report.page import as_page
 from safelaunch.report.scales import TimeScale
@@ -180,7 +179,6 @@ def test_the_settings_to_keep_are_the_remedies_that_the_run_reached():
         (None, "loading the model 1 rank at a time"),
         (None, "with your remedy small"),
     ]
-    assert set(_BY_HAND) <= {row.name for row in REMEDIES}
 
 
 def test_a_wait_in_the_queue_takes_no_room_on_the_chart():

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from safelaunch.errors import UsageError
 from safelaunch.policy.causes import Cause, Sign
-from safelaunch.policy.own_remedies import OwnRemedy
-from safelaunch.policy.remedies import REMEDIES, Table
-from safelaunch.policy.remedy import ALL_PHASES, Usage
+from safelaunch.policy.remedies.own import OwnRemedy
+from safelaunch.policy.remedies.row import ALL_PHASES, Usage
+from safelaunch.policy.remedies.table import REMEDIES, Table
 from safelaunch.policy.retry import RETRIED_CAUSES, Situation, bytes_to_wait_for, decide
 from safelaunch.protocol import Phase
 from safelaunch.settings import resolve_settings

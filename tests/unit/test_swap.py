@@ -9,11 +9,11 @@ from safelaunch.job.command import Command
 from safelaunch.job.read import read_job
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.plan import make_plan
-from safelaunch.policy.remedy import Usage
+from safelaunch.policy.remedies.row import Usage
+from safelaunch.policy.remedies.swap import SWAP_REMEDIES
 from safelaunch.policy.swap import PagingSample, Spike, SwapSupply, lives_in_swap, spike_of_kill
 from safelaunch.policy.swap_forecast import foreseen_spike, pinned_bytes
 from safelaunch.policy.swap_hints import SwapSituation, hint_lines
-from safelaunch.policy.swap_remedies import SWAP_REMEDIES
 from safelaunch.policy.swap_usage import SwapUsage
 from safelaunch.protocol import Phase
 from safelaunch.sizes import GIB, MIB

@@ -11,9 +11,9 @@ import pytest
 from safelaunch.journal import Journal
 from safelaunch.policy.records import AttemptBegan, AttemptEnded
 from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed
-from safelaunch.supervisor.saves import SaveDesk
-from safelaunch.supervisor.settling import Settler
-from safelaunch.supervisor.vault import Vault
+from safelaunch.supervisor.desks.saves import SaveDesk
+from safelaunch.supervisor.disk.settling import Settler
+from safelaunch.supervisor.disk.vault import Vault
 from tests.unit.fake_checkpoints import SAVE_STATE, TRAINER, write_checkpoint, write_file
 
 RANKS = [SimpleNamespace(number=number, world_size=2, answer=lambda _: None) for number in (0, 1)]

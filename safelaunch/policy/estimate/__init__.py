@@ -4,7 +4,7 @@ from safelaunch.policy.estimate import fsdp, plain, processes, zero
 from safelaunch.policy.estimate.amounts import Amounts
 from safelaunch.policy.estimate.terms import Phases
 from safelaunch.policy.job import Job, Model
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.protocol import Phase
 
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
-from safelaunch.policy.engine_remedies import LIGHT_ENGINE, UNPINNED
 from safelaunch.policy.estimate import shapes
 from safelaunch.policy.estimate.terms import ALWAYS, PROBABLY, Span, exactly
 from safelaunch.policy.job import BYTES_PER_PARAMETER, Job, Lora, Model
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.engines import LIGHT_ENGINE, UNPINNED
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.sizes import MIB
 
 FLOAT32_BYTES = 4

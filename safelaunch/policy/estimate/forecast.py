@@ -6,8 +6,8 @@ from dataclasses import astuple, dataclass
 from safelaunch.policy.estimate import estimate
 from safelaunch.policy.estimate.terms import Phases, Span, Term, total
 from safelaunch.policy.job import Job
-from safelaunch.policy.remedies import REMEDIES
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.row import Adjustments
+from safelaunch.policy.remedies.table import REMEDIES
 from safelaunch.protocol import Phase
 
 PHASES = (

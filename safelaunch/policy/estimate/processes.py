@@ -4,8 +4,8 @@ from safelaunch.policy.estimate import shapes
 from safelaunch.policy.estimate.amounts import FLOAT32_BYTES, Amounts
 from safelaunch.policy.estimate.terms import Phases, Span, Term
 from safelaunch.policy.job import Training
-from safelaunch.policy.loader_remedies import LOADER_WORKERS, PREFETCH
-from safelaunch.policy.remedy import Adjustments
+from safelaunch.policy.remedies.loaders import LOADER_WORKERS, PREFETCH
+from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.protocol import Phase
 from safelaunch.sizes import GIB, MIB
 

@@ -3,7 +3,7 @@
 from safelaunch.policy.estimate.amounts import Amounts
 from safelaunch.policy.estimate.processes import loader_workers
 from safelaunch.policy.estimate.terms import ALWAYS, NOTHING, POSSIBLY, PROBABLY, Span, Term
-from safelaunch.policy.remedies import CONCURRENT_LOADS, SHARE_WEIGHTS
+from safelaunch.policy.remedies.table import CONCURRENT_LOADS, SHARE_WEIGHTS
 
 _GB = 10**9
 

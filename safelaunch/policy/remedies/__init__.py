@@ -1,0 +1,1 @@
+"""The remedy table, and its rows by subject."""

@@ -1,0 +1,1 @@
+"""The parts that answer the ranks' requests, one subject each."""

@@ -1,0 +1,1 @@
+"""The job's limits on RAM and swap."""

@@ -1,0 +1,1 @@
+"""What watches a running attempt, and gathers the evidence of how it ended."""

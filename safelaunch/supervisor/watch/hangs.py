@@ -1,0 +1,115 @@
+"""Looks into a long silence: is the job working, and if not, where is each rank?"""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from safelaunch.host.cgroups import read_text
+from safelaunch.host.effort import Work, work_by_pid
+from safelaunch.policy import hangs
+from safelaunch.policy.hangs import Activity, Stack
+from safelaunch.protocol import Phase
+from safelaunch.protocol.rescue import STACK_SIGNAL, stack_file_name
+from safelaunch.supervisor.context import RunContext
+from safelaunch.supervisor.server import Rank
+from safelaunch.supervisor.tree import ProcessTree
+from safelaunch.supervisor.watch.pulse import Pulse
+
+_WATCHED_SHARE = 0.75  # of the patience
+_STACK_SAMPLES = 6
+_STACK_SAMPLE_S = 0.25
+
+
+def written_stack(runtime_folder: Path, pid: int) -> Stack:
+    """The latest one that the process wrote, on request or as it crashed."""
+    return hangs.parse_stack(
+        read_text(runtime_folder / stack_file_name(pid)).rpartition("Stack (")[2]
+    )
+
+
+class HangWatch:
+    def __init__(
+        self, run: RunContext, runtime_folder: Path, tree: ProcessTree, pulse: Pulse
+    ) -> None:
+        self.odd_ranks: list[int] | None = None  # not None once the job is found to hang
+        self._run = run
+        self._folder = runtime_folder
+        self._tree = tree
+        self._pulse = pulse
+        self._quiet_from_s = 0.0  # these times are within the silence
+        self._before: tuple[float, dict[int, Work]] | None = None
+        self._stacks: list[dict[int, Stack]] = []
+        self._asked_s: float | None = None
+        self._last_silence_s = 0.0
+
+    def tick(self, ranks: Sequence[Rank]) -> None:
+        silence_s = self._pulse.silence_s
+        if silence_s < self._last_silence_s:
+            if self.odd_ranks is not None:
+                self._run.say(f"the job is moving again, after {self._last_silence_s:.0f} s")
+            self.odd_ranks = None
+            self._start_over(0)
+        self._last_silence_s = silence_s
+        ranks = [rank for rank in ranks if rank.is_connected]
+        if self.odd_ranks is not None or not ranks:
+            return
+        patience_s = hangs.patience_s(self._pulse.longest_gap_s, self._run.settings.stall_timeout)
+        quiet_s = silence_s - self._quiet_from_s
+        if self._before is None and quiet_s >= patience_s * (1 - _WATCHED_SHARE):
+            self._before = (silence_s, work_by_pid(self._tree.members()))
+        elif self._before and quiet_s >= patience_s and self._has_sampled_stacks(ranks, silence_s):
+            self._judge(ranks, silence_s, *self._before)
+
+    def _start_over(self, silence_s: float) -> None:
+        self._quiet_from_s, self._before, self._stacks, self._asked_s = silence_s, None, [], None
+
+    def _has_sampled_stacks(self, ranks: Sequence[Rank], silence_s: float) -> bool:
+        if self._asked_s is not None:
+            if silence_s < self._asked_s + _STACK_SAMPLE_S:
+                return False
+            self._stacks.append(
+                {rank.number: written_stack(self._folder, rank.pid) for rank in ranks}
+            )
+        if len(self._stacks) >= _STACK_SAMPLES:
+            return True
+        self._asked_s = silence_s
+        for rank in ranks:
+            with suppress(OSError):
+                os.truncate(self._folder / stack_file_name(rank.pid), 0)
+                os.kill(rank.pid, STACK_SIGNAL)
+        return False
+
+    def _activity(self, ranks: Sequence[Rank], span_s: float, before: dict[int, Work]) -> Activity:
+        numbers = {rank.pid: rank.number for rank in ranks}
+        io_bytes, helper_cpu_s, rank_shares = 0, 0.0, {}
+        for pid, now in work_by_pid(self._tree.members()).items():
+            then = before.get(pid, Work())
+            io_bytes += max(0, now.io_bytes - then.io_bytes)
+            helper_cpu_s += now.children_cpu_s - then.children_cpu_s
+            if pid in numbers:
+                rank_shares[numbers[pid]] = (now.own_cpu_s - then.own_cpu_s) / span_s
+            else:
+                helper_cpu_s += now.own_cpu_s - then.own_cpu_s
+        stacks = {n: [each[n] for each in self._stacks if each.get(n)] for n in numbers.values()}
+        return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks)
+
+    def _judge(
+        self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, Work]
+    ) -> None:
+        activity = self._activity(ranks, max(silence_s - since_s, 1e-3), before)
+        may_spin = all(rank.phase in (Phase.TRAIN, Phase.EVALUATE) for rank in ranks)
+        if hangs.is_working(activity, may_spin):
+            self._start_over(silence_s)
+            return
+        stacks = {number: each[-1] if each else () for number, each in activity.stacks.items()}
+        self.odd_ranks = hangs.odd_ones_out(stacks)
+        usual_s = self._pulse.usual_gap_s
+        usual = f", where a step takes {usual_s:.2g} s" if usual_s else ""
+        lines = [
+            f"no rank has made progress or done any work for {silence_s:.0f} s{usual}",
+            *hangs.stack_lines(stacks),
+        ]
+        if not self._run.settings.stall_timeout:
+            lines.append("leaving it running; --stall-timeout SECONDS would restart it")
+        self._run.report("\n".join(lines))

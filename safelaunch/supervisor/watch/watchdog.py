@@ -1,0 +1,179 @@
+"""Follows the job's headroom from step to step, and says when to relieve, save or end it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from safelaunch.host import strain
+from safelaunch.host.cgroups import Cgroup
+from safelaunch.policy import watchdog
+from safelaunch.policy.causes import Sign
+from safelaunch.policy.trend import Trend
+from safelaunch.policy.watchdog import Outlook
+from safelaunch.protocol import Phase
+from safelaunch.protocol.rescue import CanSave
+from safelaunch.supervisor.server import Rank
+from safelaunch.supervisor.watch.gauge import Reading
+from safelaunch.supervisor.watch.pulse import Pulse
+
+_SPIKE_SAMPLE_S = 0.02
+_SAMPLE_OUTSIDE_TRAINING_S = 0.05
+_RISE_REMEMBERED_S = 0.2
+_THRASH_WATCHED_AFTER_S = 1
+
+
+@dataclass
+class Spikes:
+    """What saves and evaluations have taken. It lasts through a launch's attempts."""
+
+    save_bytes: int | None = None
+    evaluation_bytes: int = 0
+    save_s: float | None = None
+
+
+class Watchdog:
+    def __init__(self, spikes: Spikes, pulse: Pulse, group: Cgroup | None, first: Reading) -> None:
+        self.spikes = spikes
+        self.growth_bytes_per_step = 0.0
+        self._pulse = pulse
+        self._group = group
+        self._trend = Trend()
+        self._now = first
+        self._rises: deque[tuple[float, float]] = deque()  # recent ones, with their times
+        self._is_training = False
+        self._boundaries = 0
+        self._step_began_s = first.time_s
+        self._step_s = math.inf
+        self._lows = [first.headroom_bytes] * 2  # of the last step, and of this one
+        self._rest_bytes = first.headroom_bytes
+        self._best_rest_bytes = 0
+        self._spike: tuple[str, float, int] | None = None  # its phase, start, and headroom before
+        self._refaulted_before: int | None = None
+        self._relieved: tuple[int, int] | None = None  # at which boundary, and with what headroom
+
+    def observe(self, reading: Reading, ranks: Sequence[Rank]) -> None:
+        before, self._now = self._now, reading
+        fall_bytes = before.headroom_bytes - reading.headroom_bytes
+        self._rises.append((reading.time_s, fall_bytes / max(reading.time_s - before.time_s, 1e-3)))
+        while self._rises[0][0] < reading.time_s - _RISE_REMEMBERED_S:
+            self._rises.popleft()
+        phases = {rank.phase for rank in ranks}
+        self._follow_spike(
+            next((each for each in (Phase.SAVE, Phase.EVALUATE) if each in phases), None), before
+        )
+        self._is_training = bool(phases) and phases <= {Phase.TRAIN, Phase.EVALUATE}
+        if phases == {Phase.TRAIN} and reading.is_fresh:
+            self._follow_steps(max(rank.boundaries for rank in ranks))
+
+    def _follow_spike(self, phase: str | None, before: Reading) -> None:
+        now, spikes = self._now, self.spikes
+        if self._spike and self._spike[0] != phase:
+            if self._spike[0] == Phase.SAVE:
+                spikes.save_s = now.time_s - self._spike[1]
+            self._step_began_s += now.time_s - self._spike[1]
+            self._spike = None
+        if phase is None:
+            return
+        self._spike = self._spike or (phase, now.time_s, before.headroom_bytes)
+        size_bytes = self._spike[2] - now.headroom_bytes
+        if phase == Phase.SAVE:
+            spikes.save_bytes = max(spikes.save_bytes or 0, size_bytes)
+        else:
+            spikes.evaluation_bytes = max(spikes.evaluation_bytes, size_bytes)
+
+    def _follow_steps(self, boundaries: int) -> None:
+        now = self._now
+        if boundaries < self._boundaries:  # another process, of a shell script's
+            self._trend, self._boundaries = Trend(), 0
+        self._lows[1] = min(self._lows[1], now.headroom_bytes)
+        if boundaries > self._boundaries:
+            self._trend.add(boundaries, self._lows[1])
+            self._step_s = (now.time_s - self._step_began_s) / (boundaries - self._boundaries)
+            self._boundaries, self._step_began_s = boundaries, now.time_s
+            self._lows = [self._lows[1], now.headroom_bytes]
+            self._rest_bytes = now.headroom_bytes
+            self._best_rest_bytes = max(self._best_rest_bytes, now.headroom_bytes)
+
+    @property
+    def _rise_bytes_per_s(self) -> float:
+        return max((rise for _, rise in self._rises), default=0)
+
+    def sample_every_s(self) -> float:
+        now = self._now
+        every_s = watchdog.sample_every_s(
+            now.headroom_bytes, now.limit.bytes, self._rise_bytes_per_s
+        )
+        is_brief_spike = self._spike and now.time_s - self._spike[1] < 1
+        if not self._is_training:  # a start or an end should be noticed at once
+            every_s = min(every_s, _SAMPLE_OUTSIDE_TRAINING_S)
+        return min(every_s, _SPIKE_SAMPLE_S) if is_brief_spike else every_s
+
+    def save_s(self, can_save: CanSave | None) -> float:
+        """How long a save takes: measured, or else a cautious guess."""
+        if self.spikes.save_s is not None:
+            return self.spikes.save_s
+        return watchdog.guess_save_s(can_save.state_bytes) if can_save else 0.0
+
+    def outlook(
+        self,
+        can_save: CanSave | None,
+        step: int,
+        engine_spike_bytes: int,
+        steps_to_next_chance: int = 0,
+    ) -> Outlook | None:
+        """None unless headroom is shrinking steadily."""
+        if (growth := self._trend.growth(steps_to_next_chance // 3)) is None:
+            return None
+        self.growth_bytes_per_step = growth.bytes_per_step
+        guess_bytes = engine_spike_bytes or (can_save.weights_bytes if can_save else 0)
+        spikes = self.spikes
+        return Outlook(
+            limit_bytes=self._now.limit.bytes,
+            low_bytes=min(self._lows),
+            rest_bytes=self._rest_bytes,
+            first_rest_bytes=self._best_rest_bytes,
+            growth=growth,
+            step_s=self._step_s,
+            steps_left=can_save.last_step - step if can_save else None,
+            measured_spike_bytes=max(spikes.save_bytes or 0, spikes.evaluation_bytes),
+            save_spike_bytes=guess_bytes if spikes.save_bytes is None else spikes.save_bytes,
+            save_s=self.save_s(can_save),
+            steps_to_next_chance=steps_to_next_chance,
+        )
+
+    def takes_relief(self, outlook: Outlook) -> bool:
+        """Whether to ask for it now. It is asked for again only once it has helped."""
+        if self._relieved:
+            boundary, low_bytes = self._relieved
+            if self._boundaries > boundary and outlook.low_bytes > low_bytes:
+                self._relieved = None
+            return False
+        if watchdog.wants_relief(outlook):
+            self._relieved = (self._boundaries, outlook.low_bytes)
+        return self._relieved is not None
+
+    def _has_no_time(self) -> bool:
+        now = self._now
+        return now.kernel_headroom_bytes < watchdog.margin_bytes(
+            now.limit.bytes, self._rise_bytes_per_s
+        )
+
+    def sign_of_end(self, may_stop_early: Callable[[], bool]) -> str | None:
+        """Why the attempt must end at once, if it must."""
+        if self._has_no_time() and may_stop_early():
+            return Sign.NO_TIME_TO_SAVE
+        now, pulse = self._now, self._pulse
+        if pulse.silence_s < _THRASH_WATCHED_AFTER_S or not watchdog.is_near(
+            now.kernel_headroom_bytes, now.limit.bytes
+        ):
+            self._refaulted_before = None
+            return None
+        refaulted_bytes = strain.refaulted_bytes(self._group)
+        if self._refaulted_before is None:
+            self._refaulted_before = refaulted_bytes
+        refaulted_bytes -= self._refaulted_before
+        is_thrashing = watchdog.is_thrashing(
+            now.kernel_headroom_bytes, refaulted_bytes, pulse.silence_s, pulse.usual_gap_s
+        )
+        return Sign.THRASHING if is_thrashing else None
