@@ -1,5 +1,6 @@
 """The entry point: picks the command, and turns expected failures into lines."""
 
+import atexit
 import gc
 import os
 import signal
@@ -77,6 +78,7 @@ def _run(argv: Sequence[str]) -> int:
 
 def main() -> int:
     gc.set_threshold(50_000)  # start-up makes many objects and no garbage
+    atexit.register(gc.freeze)  # nor is a last collection worth its time
     try:
         try:
             os.getcwd()
