@@ -35,6 +35,14 @@ def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list
     return budgets
 
 
+def unenforced_allocation(environ: Mapping[str, str]) -> Budget | None:
+    """Slurm's, where we see no cgroup of Slurm's with a limit. It may still poll, and kill."""
+    if "SLURM_JOB_ID" not in environ:
+        return None
+    sources = (headroom.source for headroom in kernel_headrooms(environ))
+    return None if allocation_source(environ) in sources else slurm_allocation(environ)
+
+
 def machine_budget(environ: Mapping[str, str], root: Path = Path("/")) -> Budget:
     """The least headroom of all, with the swap that lies beyond it."""
     budgets = [*kernel_headrooms(environ, root), slurm_allocation(environ)]

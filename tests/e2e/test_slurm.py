@@ -120,6 +120,17 @@ def test_the_budget_is_the_allocation(cluster, tmp_path, flags, step, mib):
     assert (budget["bytes"], budget["source"]) == (mib * MIB, f"Slurm job {job.id}'s allocation")
 
 
+def test_an_allocation_that_slurm_does_not_enforce_is_kept_to_unless_forced(cluster, tmp_path):
+    job = f"{STAND_IN} --need_mib 400 --leak_mib 20"
+    line = f"safelaunch {job}; echo status $?; safelaunch --force --fresh {job}"
+    job = cluster.submit("--mem=200", "--wrap", line, cwd=tmp_path)
+    assert job.finish() == "COMPLETED", job.output
+    held, forced = job.output.split("status 137")
+    assert f"the limit is Slurm job {job.id}'s allocation" in held
+    assert "ask Slurm for --mem=" in held
+    assert "--force lets the job exceed it" in forced
+
+
 def test_one_task_for_each_gpu_gets_a_clear_message(cluster, tmp_path):
     (tmp_path / "train.py").write_text("open('ran', 'w')")
     line = "srun safelaunch --multi_gpu --num_processes 2 train.py"
@@ -143,10 +154,17 @@ def test_a_preempted_job_is_requeued_and_continues(cluster, tmp_path):
     assert "attempt 2 resumes from out/step-0.pkl" in job.output
 
 
-@pytest.mark.parametrize("case", ["bounded", "no scontrol"])
+@pytest.mark.parametrize("case", ["bounded", "refused", "no scontrol"])
 def test_a_job_that_cannot_be_requeued_says_so_and_stays_resumable(cluster, tmp_path, case):
     if case == "bounded":
         job, said = submit_waiter(cluster, tmp_path, ours="--max-requeues=0"), "are used up"
+    elif case == "refused":  # as for a user whom the site does not let requeue
+        refusal = '[ "$1" = requeue ] && echo "Access/permission denied" >&2 && exit 1'
+        real = shutil.which("scontrol")
+        write(tmp_path, {"scontrol": f'#!/bin/sh\n{refusal}\nexec {real} "$@"'})
+        (tmp_path / "scontrol").chmod(0o755)
+        job = submit_waiter(cluster, tmp_path, before=f"PATH={tmp_path}:$PATH exec")
+        said = "permission denied"
     else:
         (tmp_path / "squeue").symlink_to(shutil.which("squeue"))
         path = f"{tmp_path}:{sys.prefix}/bin"

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from safelaunch.host import processes
-from safelaunch.host.budget import kernel_headrooms
+from safelaunch.host.budget import kernel_headrooms, unenforced_allocation
 from safelaunch.host.cgroups import Cgroup, read_counters
 from safelaunch.host.job_cgroup import home_cgroup
 from safelaunch.host.swap import swaps_at_its_limit
@@ -14,6 +14,7 @@ from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.remedies.row import Adjustments
 from safelaunch.policy.remedies.swap import SWAP
 from safelaunch.policy.retry import EARLY_STOP_OFF
+from safelaunch.policy.slurm import is_slurms
 from safelaunch.policy.swap import Spike
 from safelaunch.policy.swap_usage import SwapUsage
 from safelaunch.settings import Settings
@@ -41,10 +42,13 @@ class Containment:
     ) -> None:
         """Raises UsageError if the swap file that the user asks for cannot be made."""
         self.budget = self.limit = budget
-        self.cap = cap or standing_cap(settings.memory_limit)
+        allocation = unenforced_allocation(environ)
+        self._may_exceed_budget = settings.force and allocation is not None and is_slurms(budget)
+        caps = (cap or standing_cap(settings.memory_limit), None if settings.force else allocation)
+        self.cap = min(filter(None, caps), key=lambda each: each.bytes, default=None)
         self._environ, self._say = environ, say
         self._has_watchdog = settings.watchdog
-        first_limit = cgroup_limit(kernel_headrooms(environ), cap, used_bytes=0) or budget
+        first_limit = cgroup_limit(kernel_headrooms(environ), self.cap, used_bytes=0) or budget
         self._choice = choose(name, first_limit.bytes, environ)
         self._cgroup = self._choice.cgroup
         home = home_cgroup()
@@ -67,6 +71,8 @@ class Containment:
 
     @property
     def summary(self) -> str:
+        if self._may_exceed_budget:
+            return f"--force lets the job exceed it{self._swap.summary}"
         if self._cgroup:
             where = " in a systemd scope" if self._choice.kind == "scope" else ""
             return f"a cgroup{where} holds the job to it{self._swap.summary}"
