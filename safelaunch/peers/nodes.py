@@ -109,6 +109,7 @@ class ManyNodes(Team):
         if pending := _TERMINATING & signal.sigpending():
             number = min(pending & {signal.SIGUSR1, signal.SIGUSR2}, default=signal.SIGTERM)
             self.ask_to_stop(Diagnosis(Cause.TERMINATED, signal=int(number)))
+        self.is_idle_everywhere(True, may_ask=False)
         self.tick()
 
     def _offer_of(self, outcome: Outcome, own: Ending) -> Ended:
@@ -120,7 +121,7 @@ class ManyNodes(Team):
                 self._council.wait(topic, Flag, self._leave_on_ctrl_c)
             failed_s = blamed.time_s if blamed else outcome.evidence.ended_s
             after_alarm_s = failed_s - self._council.heard_s(topic, Flag)
-        has_only_followed = outcome.diagnosis == Diagnosis(Cause.RESCUED)
+        has_only_followed = outcome.diagnosis in map(Diagnosis, (Cause.RESCUED, Cause.STALLED))
         return Ended(
             node=self.number,
             cause=None if own.cause == Cause.NODE_LOST else own.cause,

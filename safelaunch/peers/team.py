@@ -12,6 +12,7 @@ from safelaunch.policy.agreement import (
     Boundary,
     First,
     Flag,
+    Idle,
     Ready,
     Same,
     StandBack,
@@ -54,7 +55,7 @@ class Team(Nodes):
         self._saves: SharedSaveDesk | None = None
         self._offered: set[tuple[type, agreement.Topic]] = set()
         self._all_have_ranks = False
-        self._holds = 0
+        self._holds = self._silences = 0
         self._may_delay_saves = True
         self._of_node.clear()
 
@@ -205,6 +206,19 @@ class Team(Nodes):
             if wanted and wanted.node != self.number and topic[-1] == self._attempt:
                 return Diagnosis(wanted.cause, signal=wanted.signal)
         return None
+
+    def is_idle_everywhere(self, is_idle_here: bool | None, may_ask: bool = True) -> bool:
+        """Each answers with its first finding after the question, as the work may change nodes."""
+        name = f"silence {self._silences}"
+        if verdict := self._verdict(name, Idle):
+            self._silences += 1
+            return verdict.is_idle
+        if self._verdict(name, Flag):
+            if is_idle_here is not None:
+                self._offer_once(name, Idle(is_idle_here))
+        elif is_idle_here and may_ask:
+            self._offer_once(name, Flag())
+        return False
 
     def stand_back(self, reason: str) -> None:
         self._council.offer((), StandBack(agreement.as_text(reason)))

@@ -197,6 +197,16 @@ class Boundary(Offer, frozen=True):
         return cls(max(reached) if len(reached) == len(offers) else None)
 
 
+class Idle(Offer, frozen=True):
+    """Whether the node has done no work since a silence was called into question."""
+
+    is_idle: bool
+
+    @classmethod
+    def combine(cls, offers: Sequence["Idle"]) -> "Idle":
+        return cls(all(each.is_idle for each in offers))
+
+
 class StandBack(Offer, frozen=True):
     is_notice = True
     reason: Text
@@ -286,6 +296,7 @@ class Post(Struct, frozen=True, array_like=True):
         | Ended
         | First
         | Flag
+        | Idle
         | Left
         | Newest
         | Next

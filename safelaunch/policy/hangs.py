@@ -78,6 +78,14 @@ def odd_ones_out(stacks: Mapping[int, Stack]) -> list[int]:
     return absent if len(absent) < len(stacks) else []
 
 
+def to_blame(stacks: Mapping[int, Stack], is_whole_job: bool) -> list[int]:
+    """A node's only rank has none to differ from, and may be waiting for another node's."""
+    if len(stacks) > 1:
+        return odd_ones_out(stacks)
+    is_waiting = not is_whole_job and all(map(_is_waiting_for_others, stacks.values()))
+    return [] if is_waiting else list(stacks)
+
+
 def frame_lines(stack: Stack) -> list[str]:
     return [f"  {frame.rpartition('-packages/')[2]}" for frame in stack]
 

@@ -166,8 +166,9 @@ class Attempt:
             return None if stopper.is_saving else self._inquest.evidence(status)
         if self._outside.has_ended_elsewhere():
             self._hear_last_words(server)
+            self._tick(time.monotonic())  # all nodes learn of a hang at once, and it may be ours
             bystander = None if self._roster.failures() else Diagnosis(Cause.NODE_LOST)
-            return self._inquest.evidence(1, bystander)
+            return self._inquest.evidence(1, self._monitor.intervention or bystander)
         # Waiting for the launcher would cost seconds, and bury the cause under its traceback.
         # Under `none` the command may be a shell script that deals with the failure itself.
         may_cut_short = self._run.settings.launcher != "none" and not self._run.history.stood_back

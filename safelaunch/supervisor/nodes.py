@@ -107,6 +107,10 @@ class Nodes:
         """By another node. Each request is returned once."""
         return None
 
+    def is_idle_everywhere(self, is_idle_here: bool | None, may_ask: bool = True) -> bool:
+        """Called at every tick, with what has just been found here, if anything."""
+        return bool(is_idle_here and may_ask)
+
     def stand_back(self, reason: str) -> None:
         pass
 

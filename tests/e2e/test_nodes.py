@@ -71,6 +71,31 @@ def test_a_kill_on_either_node_and_a_lost_supervisor_cost_only_the_steps_since_a
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["checkpoint-12"]
 
 
+def test_the_loss_of_the_supervisor_that_hosts_the_store(tmp_path):
+    nodes = start_nodes([tmp_path] * 2, training(), env={"HOLD": "step-7"})
+    for rank in (0, 1):
+        nodes[rank].wait_for(tmp_path / f"held-{rank}")
+    nodes[0].process.kill()
+    first, second = finish(nodes)
+    assert (first.status, second.status, "node 0 is lost" in second.said) == (-9, 75, True)
+    for run in finish(start_nodes([tmp_path] * 2, training())):
+        assert "attempt 2 resumes from out/checkpoint-4" in run.ok().said
+    assert result_in(tmp_path)["weights"] == undisturbed_weights()
+
+
+def test_a_remedy_for_one_nodes_failure_reaches_the_other(tmp_path):
+    script = """
+import os, signal
+if "SMALL" not in os.environ:
+    signal.pause() if os.environ["RANK"] == "0" else bytearray(1 << 60)
+print("small")
+"""
+    env = {"SAFELAUNCH_OWN_REMEDIES": '[{"name": "small", "env": {"SMALL": "1"}}]'}
+    for run in finish(start_nodes([tmp_path] * 2, ["-c", script], ["--retries=1"], env)):
+        assert run.ok().stdout == "small\n"
+    assert causes(tmp_path, 0) == ["out_of_memory", "success"]
+
+
 def test_on_local_disks_a_checkpoint_that_one_node_lacks_is_passed_over_by_all(tmp_path):
     folders = [tmp_path / "a", tmp_path / "b"]
     nodes = start_nodes(folders, training(save_on_each_node=True), env={"HOLD": "step-10"})
@@ -207,6 +232,33 @@ def test_a_node_that_falls_silent_ends_the_other(tmp_path):
     assert "node 1 is lost: nothing has been heard from it for 10 s" in run.said
     second.process.send_signal(signal.SIGCONT)
     assert second.finish().status == 75
+
+
+# Each node works in turn, for longer than the timeout. Then node 1 hangs, once.
+TAKING_TURNS = """
+import os, pathlib, signal, time
+import torch.distributed as dist
+dist.init_process_group("gloo")
+if os.environ["SAFELAUNCH_ATTEMPT"] == "1":
+    for worker in (0, 1):
+        for _ in range(80 * (dist.get_rank() == worker)):
+            pathlib.Path("download").write_bytes(bytes(50_000))
+            time.sleep(0.1)
+        dist.barrier()
+    open("worked", "w")
+    while dist.get_rank() == 1:
+        signal.pause()
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_waiting_for_another_nodes_work_is_no_hang(tmp_path):
+    flags = ["--stall-timeout=1", "--retries=1"]
+    for run in finish(start_nodes([tmp_path] * 2, ["-c", TAKING_TURNS], flags)):
+        assert "rank 1 hung" in run.ok().said
+    assert (tmp_path / "worked").exists()
+    assert causes(tmp_path, 0) == ["stalled", "success"]
 
 
 def test_a_caller_without_the_secret_cannot_take_a_nodes_place(tmp_path):

@@ -32,7 +32,7 @@ class HangWatch:
     def __init__(
         self, run: RunContext, runtime_folder: Path, tree: ProcessTree, pulse: Pulse
     ) -> None:
-        self.odd_ranks: list[int] | None = None  # not None once the job is found to hang
+        self.blamed_ranks: list[int] | None = None  # not None once the job is found to hang
         self._run = run
         self._folder = runtime_folder
         self._tree = tree
@@ -42,24 +42,36 @@ class HangWatch:
         self._stacks: list[dict[int, Stack]] = []
         self._asked_s: float | None = None
         self._last_silence_s = 0.0
+        self._idle_stacks: dict[int, Stack] | None = None  # if the last look found no work
 
     def tick(self, ranks: Sequence[Rank]) -> None:
-        silence_s = self._pulse.silence_s
-        if silence_s < self._last_silence_s:
-            if self.odd_ranks is not None:
-                self._run.say(f"the job is moving again, after {self._last_silence_s:.0f} s")
-            self.odd_ranks = None
-            self._start_over(0)
+        silence_s, nodes = self._pulse.silence_s, self._run.nodes
+        has_moved = silence_s == 0
+        if has_moved and self.blamed_ranks is not None:
+            self._run.say(f"the job is moving again, after {self._last_silence_s:.0f} s")
         self._last_silence_s = silence_s
-        ranks = [rank for rank in ranks if rank.is_connected]
-        if self.odd_ranks is not None or not ranks:
-            return
+        connected = [rank for rank in ranks if rank.is_connected]
+        if has_moved:
+            self._start_over(0)
+            self.blamed_ranks = self._idle_stacks = None
+        if has_moved or not ranks:
+            nodes.is_idle_everywhere(False)
+        elif self.blamed_ranks is not None or not connected:
+            nodes.is_idle_everywhere(True, may_ask=False)
+        elif nodes.is_idle_everywhere(self._look(connected, silence_s)) and self._idle_stacks:
+            self._report(self._idle_stacks, silence_s)
+
+    def _look(self, ranks: Sequence[Rank], silence_s: float) -> bool | None:
+        """Whether this node is idle, each time that its patience runs out."""
         patience_s = hangs.patience_s(self._pulse.longest_gap_s, self._run.settings.stall_timeout)
         quiet_s = silence_s - self._quiet_from_s
         if self._before is None and quiet_s >= patience_s * (1 - _WATCHED_SHARE):
             self._before = (silence_s, work_by_pid(self._tree.members()))
         elif self._before and quiet_s >= patience_s and self._has_sampled_stacks(ranks, silence_s):
-            self._judge(ranks, silence_s, *self._before)
+            self._idle_stacks = self._stacks_if_idle(ranks, silence_s, *self._before)
+            self._start_over(silence_s)
+            return self._idle_stacks is not None
+        return None
 
     def _start_over(self, silence_s: float) -> None:
         self._quiet_from_s, self._before, self._stacks, self._asked_s = silence_s, None, [], None
@@ -94,16 +106,17 @@ class HangWatch:
         stacks = {n: [each[n] for each in self._stacks if each.get(n)] for n in numbers.values()}
         return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks)
 
-    def _judge(
+    def _stacks_if_idle(
         self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, Work]
-    ) -> None:
+    ) -> dict[int, Stack] | None:
         activity = self._activity(ranks, max(silence_s - since_s, 1e-3), before)
         may_spin = all(rank.phase in (Phase.TRAIN, Phase.EVALUATE) for rank in ranks)
         if hangs.is_working(activity, may_spin):
-            self._start_over(silence_s)
-            return
-        stacks = {number: each[-1] if each else () for number, each in activity.stacks.items()}
-        self.odd_ranks = hangs.odd_ones_out(stacks)
+            return None
+        return {number: each[-1] if each else () for number, each in activity.stacks.items()}
+
+    def _report(self, stacks: dict[int, Stack], silence_s: float) -> None:
+        self.blamed_ranks = hangs.to_blame(stacks, is_whole_job=self._run.nodes.count == 1)
         usual_s = self._pulse.usual_gap_s
         usual = f", where a step takes {usual_s:.2g} s" if usual_s else ""
         lines = [

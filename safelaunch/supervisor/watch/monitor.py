@@ -79,10 +79,8 @@ class Monitor:
         if is_training:
             self._forecast()
         self._hangs.tick(ranks)
-        if self._hangs.odd_ranks is not None and self._run.settings.stall_timeout:
-            odd = [
-                rank for rank in ranks if rank.number in self._hangs.odd_ranks or len(ranks) == 1
-            ]
+        if self._hangs.blamed_ranks is not None and self._run.settings.stall_timeout:
+            odd = [rank for rank in ranks if rank.number in self._hangs.blamed_ranks]
             blamed = self._roster.as_failure(odd[0]) if odd else None
             self.intervention = self.intervention or Diagnosis(Cause.STALLED, blamed)
 
