@@ -9,6 +9,9 @@ from safelaunch.agent.link import link
 from safelaunch.protocol import Phase, Proceed
 from safelaunch.protocol.training import ModelSaved, OutputFolder
 
+# Where the output is a mount of its own, or the working directory, these lie inside it.
+_OUR_FOLDERS = ("*.set-aside/*", "*.safelaunch/*", "*runs/*-*/kept/*", "*runs/*-*/set-aside/*")
+
 
 def absolute(path: str | os.PathLike[str]) -> str:
     return os.path.realpath(os.path.expanduser(path))
@@ -32,7 +35,14 @@ def _save_pretrained(original: Callable[..., Any], /, *args: Any, **kwargs: Any)
     return result
 
 
+def _keep_ours_off_the_hub(paths_module: Any) -> None:
+    # The second name is that of huggingface_hub before 0.22. Its modules share the one list.
+    for name in ("DEFAULT_IGNORE_PATTERNS", "IGNORE_GIT_FOLDER_PATTERNS"):
+        getattr(paths_module, name, []).extend(_OUR_FOLDERS)
+
+
 def install() -> None:
+    on_import("huggingface_hub.utils._paths", _keep_ours_off_the_hub)
     on_import(
         "transformers.training_args",
         lambda module: wrap(module.TrainingArguments, "__post_init__", _arguments_made),

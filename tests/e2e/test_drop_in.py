@@ -144,3 +144,25 @@ def test_bad_input_for_the_launcher_gets_one_line(tmp_path, flags, message):
     run = harness.safelaunch([*flags, "x.py"], tmp_path)
     assert (run.status, run.stderr.count("\n")) == (2, 1), run.stderr
     assert message in run.stderr
+
+
+UPLOAD = """
+import huggingface_hub
+class Api(huggingface_hub.HfApi):
+    def create_commit(self, *, operations, **_):
+        print(*sorted(each.path_in_repo for each in operations))
+        raise SystemExit
+Api().upload_folder(repo_id="a/b", folder_path=".", ignore_patterns=["_*", "checkpoint-*"])
+"""
+
+
+def test_an_upload_of_the_output_folder_leaves_our_folders_out(tmp_path):
+    ours = [".set-aside/.kept-1/rescue-5/optimizer.pt", "state/runs/ab12-1/kept/2/optimizer.pt"]
+    for name in (*ours, "config.json", "runs/events"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    env = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_XET": 1}
+    plain = harness.run([sys.executable, "-c", UPLOAD], tmp_path, env=env).ok()
+    assert set(ours) < set(plain.stdout.split())
+    run = harness.safelaunch(["--launcher=none", "python", "-c", UPLOAD], tmp_path, env=env).ok()
+    assert run.stdout.split() == ["config.json", "runs/events"]
