@@ -1,9 +1,10 @@
 """Whether to try again after an attempt, when, and with what changes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from safelaunch.policy.causes import Cause, Sign
+from safelaunch.policy.records import AttemptEnded
 from safelaunch.policy.remedies.row import Adjustments, Change, Usage
 from safelaunch.policy.remedies.table import Table
 from safelaunch.protocol.process import FEATURE_OFF_PREFIX
@@ -27,6 +28,7 @@ _FAST_FAILURE_S = 120
 _BACK_OFF_S = (0, 1, 4, 15, 60, 300)
 _RESCUES_ARE_CHEAP_AFTER_S = 1800  # of an attempt; a large job takes minutes to restart
 _TAKEN_SHARE = 0.1
+_ROOMIER_LIMIT = 1.05  # of the one that a job needed the last 2% of
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,19 @@ def may_stop_early(
     if EARLY_STOP_OFF in adjustments:
         return False
     return kill_would_take_us or (can_retry and not is_a_childs_doing())
+
+
+def for_a_new_launch(
+    adjustments: Adjustments, endings: Sequence[AttemptEnded], limit_bytes: int
+) -> dict[str, int]:
+    """With more memory than it was stopped under, a job is again ended ahead of the kernel."""
+    stops = [each.limit_bytes or 0 for each in endings if each.sign == Sign.NO_TIME_TO_SAVE]
+    has_more = bool(stops) and limit_bytes > stops[-1] * _ROOMIER_LIMIT
+    return {
+        name: value
+        for name, value in adjustments.items()
+        if not (has_more and name == EARLY_STOP_OFF)
+    }
 
 
 def _changes(situation: Situation) -> tuple[Change, ...]:

@@ -12,7 +12,7 @@ from safelaunch.policy.outcome import Outcome
 from safelaunch.policy.records import LOOP_CALL
 from safelaunch.policy.remedies import table
 from safelaunch.policy.remedies.row import Adjustments
-from safelaunch.policy.retry import Decision
+from safelaunch.policy.retry import Decision, for_a_new_launch
 from safelaunch.policy.script import with_resume_flag
 from safelaunch.supervisor import closing
 from safelaunch.supervisor.attempt import Attempt
@@ -55,7 +55,9 @@ class Supervisor:
 
     def _make_attempts(self, planned: Adjustments) -> Ending:
         nodes, containment = self._run.nodes, self._machinery.containment
-        adjustments = self._table.permitted(table.merged(planned, self._history.adjustments))
+        history = self._history
+        kept = for_a_new_launch(history.adjustments, history.endings, containment.limit.bytes)
+        adjustments = self._table.permitted(table.merged(planned, kept))
         changes = self._table.describe(adjustments)
         self._take_over()
         while True:

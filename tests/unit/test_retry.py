@@ -9,10 +9,18 @@ from hypothesis import strategies as st
 
 from safelaunch.errors import UsageError
 from safelaunch.policy.causes import Cause, Sign
+from safelaunch.policy.records import AttemptEnded
 from safelaunch.policy.remedies.own import OwnRemedy
 from safelaunch.policy.remedies.row import ALL_PHASES, Usage
 from safelaunch.policy.remedies.table import REMEDIES, Table
-from safelaunch.policy.retry import RETRIED_CAUSES, Situation, bytes_to_wait_for, decide
+from safelaunch.policy.retry import (
+    EARLY_STOP_OFF,
+    RETRIED_CAUSES,
+    Situation,
+    bytes_to_wait_for,
+    decide,
+    for_a_new_launch,
+)
 from safelaunch.protocol import Phase
 from safelaunch.settings import resolve_settings
 from safelaunch.sizes import GIB, MIB
@@ -182,3 +190,10 @@ def test_a_job_that_may_ask_slurm_for_more_is_not_left_to_the_kernel():
     assert decide(situation(**stopped)).retry
     decision = decide(situation(**stopped, can_ask_for_memory=True))
     assert (decision.retry, decision.changes) == (False, ())
+
+
+@pytest.mark.parametrize("limit_bytes, is_kept", [(1000, True), (1040, True), (1500, False)])
+def test_the_last_percent_is_left_to_the_job_only_until_it_has_more_memory(limit_bytes, is_kept):
+    stopped = AttemptEnded("out_of_memory", {}, {}, sign=Sign.NO_TIME_TO_SAVE, limit_bytes=1000)
+    kept = for_a_new_launch({EARLY_STOP_OFF: 1, "prefetch": 1}, [stopped], limit_bytes)
+    assert kept == {"prefetch": 1} | ({EARLY_STOP_OFF: 1} if is_kept else {})
