@@ -14,6 +14,7 @@ from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, Us
 from safelaunch.policy.budget import Budget
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.ending import Ending, LaunchOverError
+from safelaunch.policy.events import refusal_event
 from safelaunch.policy.job import Job
 from safelaunch.policy.records import Estimated, LaunchEnded
 from safelaunch.policy.script import ScriptHints
@@ -58,6 +59,11 @@ def launch(request: Request) -> int:
                 nodes.leave(ending)
             if nodes.speaks or ending.cause == Cause.NODE_LOST:
                 write(str(error))
+            command = request.settings.on_event
+            if command and nodes.number == 0 and ending.exit_status == RefusedError.exit_status:
+                from safelaunch.supervisor.notifier import notify
+
+                notify(command, refusal_event(request.command.script), console.say)
         nodes.part(lambda: cluster.requeue(ending, company))
     return ending.exit_status
 

@@ -25,3 +25,10 @@ def event_of(record: Record, history: History) -> dict[str, object] | None:
         "step": last.last_step,
         "peak_bytes": max(last.peak_bytes_by_phase.values(), default=0),
     } | own
+
+
+def refusal_event(script: str) -> dict[str, object]:
+    """The plan has refused the launch, so there is no run."""
+    unknown = dict.fromkeys(("run", "phase", "rank", "step"))
+    known = {"event": "end", "script": script, "attempt": 0, "cause": "refused", "peak_bytes": 0}
+    return {"schema": 1, **known, **unknown}

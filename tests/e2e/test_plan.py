@@ -60,7 +60,9 @@ def test_what_plan_refuses_a_launch_refuses_unless_forced(tmp_path):
     write(tmp_path, {"train.py": "open('ran', 'w')", "ds.json": OFFLOAD})
     job = ["--assume-memory", "62G", "train.py", "--model_id", "model", "--deepspeed", "ds.json"]
     assert harness.safelaunch(["plan", *job], tmp_path).status == 78
-    refused = harness.safelaunch(job, tmp_path)
+    refused = harness.safelaunch(["--on-event", "cat > event", *job], tmp_path)
+    event = json.loads((tmp_path / "event").read_text())
+    assert (event["event"], event["cause"], event["script"]) == ("end", "refused", "train.py")
     assert refused.status == 78 and not (tmp_path / "ran").exists()
     assert "offloaded optimizer state, for 6.74B parameters under ds.json" in refused.said
     harness.safelaunch(["--force", *job], tmp_path).ok()
