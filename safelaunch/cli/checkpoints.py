@@ -36,7 +36,7 @@ def with_journals(verdict: Verdict, histories: Sequence[History]) -> Verdict:
     if is_saved_over(Path(path), latest.files, latest.time_s):
         return verdict
     problem = problem_of(verdict.path, latest.ranks) or first_change(Path(path), latest.files)
-    return replace(verdict, problem=problem)
+    return replace(verdict, problem=problem or latest.problem)
 
 
 def _judge(folder: Path, deep: bool) -> list[Verdict]:

@@ -115,7 +115,7 @@ def _is_own(failure: Failure) -> bool:
 
 def _was_signalled_while_exiting(failure: Failure) -> bool:
     is_exiting = failure.said_goodbye and not failure.exception
-    return is_exiting and signal_of(failure.status) in (SIGTERM, SIGKILL)
+    return is_exiting and failure.status in (-SIGTERM, -SIGKILL)  # 137 is its own exit
 
 
 def _failures_that_count(failures: tuple[Failure, ...]) -> Sequence[Failure]:
@@ -125,7 +125,7 @@ def _failures_that_count(failures: tuple[Failure, ...]) -> Sequence[Failure]:
         return others
     if any(each.exception for each in others):
         return failures  # it may have left with an error status, and so cut off its peers
-    return [replace(each, said_goodbye=False) for each in failures]
+    return [each if each in others else replace(each, said_goodbye=False) for each in failures]
 
 
 def _first_failures(evidence: Evidence) -> list[Failure]:

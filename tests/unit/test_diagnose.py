@@ -43,6 +43,7 @@ def exiting(number, status):
         (1, [exiting(1, -9), raised(0, time_s=1010.0)], {}, Cause.SCRIPT_ERROR, 0),
         (1, [exiting(1, -15), rank(0, 1010.0, status=-9)], {}, Cause.KILLED, 0),
         (1, [exiting(1, -9), raised(0, LOST_PEER, 1000.1)], {}, Cause.SCRIPT_ERROR, 1),
+        (137, [exiting(0, 137)], {}, Cause.SCRIPT_ERROR, 0),
         (247, [rank(0)], {}, Cause.KILLED, 0),
         (1, [rank(0)], {"other_statuses": (139,)}, Cause.CRASH, 0),
         (1, [rank(0, status=-11)], {}, Cause.CRASH, 0),

@@ -55,3 +55,11 @@ def test_other_ways_to_count_are_left_alone(attempts):
 
 def test_a_new_training_from_someone_elses_checkpoint_may_count_from_0():
     assert refused({100: "step_100"}, {104: "step_4"}, is_adopted=True) == []
+
+
+def test_steps_that_the_scaler_skipped_do_not_hide_it():
+    assert refused({117: "step_120"}, {157: "step_60"}) == [157]
+
+
+def test_nor_does_a_resume_that_the_user_asked_for():
+    assert refused({120: "step_120"}, {160: "step_60"}, is_adopted=True) == [160]

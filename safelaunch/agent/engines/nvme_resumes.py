@@ -8,10 +8,9 @@ and each sub-group that is too small to be swapped returns to its initial weight
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent.hooks import all_or_none, wrap
+from safelaunch.agent.hooks import wrap
 from safelaunch.agent.link import link
 
-_FEATURE = "completing a resume from NVMe"
 _LEFT_OUT = "the optimizer's state and the weights of small parameter groups"
 
 
@@ -53,17 +52,12 @@ def _load_model_states(
         return path, client_state
     if kwargs.get("load_module_only") or engine.load_universal_checkpoint():
         return path, client_state
-    if link.is_off(_FEATURE):
-        link.notice(f"this resume is wrong: from NVMe, DeepSpeed leaves out {_LEFT_OUT}")
-        return path, client_state
-    with all_or_none(_FEATURE):
-        shard_path = engine._get_zero_ckpt_name(*args[:2])  # the folder and the tag
-        saved = engine.checkpoint_engine.load(shard_path, map_location="cpu")[
-            "optimizer_state_dict"
-        ]
-        _restore_small_masters(engine.optimizer, saved)
-        if kwargs.get("load_optimizer_states", True):
-            _restore_optimizer(engine.optimizer, saved)
+    # This cannot step aside, since the resume would be wrong. An error here fails the load.
+    shard_path = engine._get_zero_ckpt_name(*args[:2])  # the folder and the tag
+    saved = engine.checkpoint_engine.load(shard_path, map_location="cpu")["optimizer_state_dict"]
+    _restore_small_masters(engine.optimizer, saved)
+    if kwargs.get("load_optimizer_states", True):
+        _restore_optimizer(engine.optimizer, saved)
     link.notice(f"restored {_LEFT_OUT}, which DeepSpeed's own resume from NVMe leaves out")
     return path, client_state
 
