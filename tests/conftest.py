@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from safelaunch.host.cgroups import own_cgroup
 from tests import harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,7 +14,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def cgroups():
-    if not harness.can_make_cgroups():
+    if os.geteuid() or not harness.can_make_cgroups() or own_cgroup().version != 1:
         pytest.skip("needs the right to make a memory cgroup: run as root on cgroup v1")
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 from safelaunch.host.cgroups import read_text
 from safelaunch.host.job_cgroup import JobCgroup
@@ -33,6 +34,11 @@ def can_make_cgroups():
     except OSError:
         return False
     return True
+
+
+def require(is_there, package):
+    if not is_there:
+        pytest.skip(f"needs: apt-get install {package}")
 
 
 def free_port():
@@ -147,11 +153,20 @@ class Running:
             found += read_text(folder / "cgroup.procs").split()
         return found
 
+    def _inner_oom_kills(self):
+        """On v1 a group's count leaves out its children's, and safelaunch removes its group."""
+        if not self._cgroup or self._cgroup.group.version != 1:
+            return 0
+        group = self._cgroup.group
+        names = (each.name for each in os.scandir(group.path) if each.is_dir())
+        return sum(group.child(name).oom_kills() or 0 for name in names)
+
     def finish(self, expect_clean=True):
-        peak_bytes = 0
+        peak_bytes, inner_oom_kills = 0, 0
 
         def has_ended():
-            nonlocal peak_bytes
+            nonlocal peak_bytes, inner_oom_kills
+            inner_oom_kills = max(inner_oom_kills, self._inner_oom_kills())
             peak_bytes = max(peak_bytes, self._cgroup.group.used_bytes() if self._cgroup else 0)
             return self.process.poll() is not None
 
@@ -162,7 +177,7 @@ class Running:
                 if self.process.returncode < 0:  # the janitor is still at work
                     wait_until(lambda: not self.leftovers(), "the janitor", timeout_s=60)
                 assert not self.leftovers(), (self.leftovers(), self.stderr()[-3000:])
-            oom_kills = self._cgroup.group.oom_kills() if self._cgroup else 0
+            oom_kills = self._cgroup.group.oom_kills() + inner_oom_kills if self._cgroup else 0
             stdout = self._stdout.read_text(errors="replace")
             status = self.process.returncode
             return Result(status, stdout, self.stderr(), oom_kills, peak_bytes, wall_s)

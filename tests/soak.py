@@ -166,7 +166,7 @@ def soak(trainer, faults, seed):
                 run.go(min(FAULTS_PER_RUN, faults - done.total()))
                 assert result_in(run.folder) == expected
                 run.check_no_checkpoint_was_lost()
-                assert not list(disk.glob("**/.kept-*"))
+                assert not [*disk.glob("**/.kept-*"), *disk.glob("**/kept/*")]
             except AssertionError:
                 print(f"run {runs} of seed {seed}", run.done, run.steps(), *run.said, sep="\n")
                 raise

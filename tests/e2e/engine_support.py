@@ -52,6 +52,7 @@ def launcher_with(remedies):
 
 def words(engine, output, *flags, **options):
     """One training, as the job's arguments."""
+    harness.require(shutil.which("g++") or not engine.startswith("deepspeed"), "g++")
     result = [engine, output, *flags]
     for name, value in options.items():
         result += [

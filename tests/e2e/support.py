@@ -43,6 +43,11 @@ def shell_loop(tries):
     return ["sh", "-c", f'for _ in $(seq {tries}); do "$@" && exit; done; exit 1', "sh"]
 
 
+def wait_until_said(job, text):
+    harness.wait_until(lambda: text in job.stderr() or job.process.poll() is not None, text)
+    assert text in job.stderr(), job.stderr()[-4000:]
+
+
 def made(folder):
     folder.mkdir(exist_ok=True)
     return folder

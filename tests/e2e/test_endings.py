@@ -130,6 +130,24 @@ def test_with_no_rank_reporting_a_kill_is_retried_only_when_asked(tmp_path):
     assert harness.safelaunch(["--retries", "2", *command], tmp_path).stdout == "ran\n" * 3
 
 
+def test_the_retry_budget_refills_with_progress(tmp_path):
+    script = """
+import os, pickle
+attempt = int(os.environ["SAFELAUNCH_ATTEMPT"])
+os.makedirs("out", exist_ok=True)
+if attempt <= 3:
+    with open(f"out/step-{attempt}.pkl", "wb") as file:
+        pickle.dump(attempt, file)
+os.environ.get("SAFELAUNCH_CHECKPOINT")
+os.kill(os.getpid(), 9)
+"""
+    (tmp_path / "train.py").write_text(script)
+    flags = ["--retries=1", "--checkpoint-dir=out"]
+    run = harness.safelaunch([*flags, *DIRECT, "train.py"], tmp_path)
+    assert (run.status, endings_in(tmp_path)) == (137, ["killed"] * 4)
+    assert "the 1 allowed in a row without a newer checkpoint are used up" in run.said
+
+
 def test_the_job_runs_in_a_cgroup_beneath_ours_and_ranks_above_us_for_the_oom_killer(
     tmp_path, cgroups
 ):

@@ -1,6 +1,7 @@
 """The rarer layouts, as the real libraries write them: experts, pipelines, NVMe, bare shards."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file
@@ -51,7 +52,7 @@ def distance(folder, other):
 
 @pytest.mark.usefixtures("cgroups")
 def test_a_job_moves_to_nvme_and_resumes_from_there(tmp_path):
-    """Needs libaio's headers."""
+    harness.require(Path("/usr/include/libaio.h").exists(), "libaio-dev")
     zero = OFFLOAD | FEW_LIVE_WEIGHTS | {"sub_group_size": 500_000}
 
     def job(output, **more):

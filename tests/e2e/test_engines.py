@@ -19,7 +19,7 @@ from tests.e2e.engine_support import (
     result_of,
     words,
 )
-from tests.e2e.support import made, steps_in
+from tests.e2e.support import made, steps_in, wait_until_said
 
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
 BEST |= {"metric_for_best_model": "loss", "greater_is_better": True}  # so not the last one
@@ -141,6 +141,30 @@ def test_a_killed_job_resumes_under_torchrun(family, name, plain_folder, tmp_pat
     said = harness.safelaunch(job, tmp_path, env={"FAULTS": "step-3@1"}).ok().said
     assert "rank 1 got a SIGKILL" in said and "resumes from out/checkpoint-2" in said
     assert steps_in(tmp_path) in ("1 2 3 3 4", "1 2 3 4")  # rank 0 may have been in step 3
+    expected = model_files(plain_folder(family) / "plain" / name / "final")
+    assert model_files(tmp_path / "out/final") == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("deepspeed", "zero3-best"),
+        ("deepspeed", "zero2-lora"),
+        ("fsdp", "full-best"),
+        ("fsdp", "sharded"),
+    ],
+)
+def test_sigterm_between_saves_costs_no_step(family, name, plain_folder, tmp_path):
+    engine, flags, options = TRAININGS[family][name]
+    job = ["--light-engine", "on", *harness.ddp_flags(2), TRAIN]
+    job += words(engine, "out", *flags, **options)
+    first = harness.start_safelaunch(job, tmp_path, env={"SIGTERM_AT": "step-3"})
+    wait_until_said(first, "SIGTERM: saving")
+    (tmp_path / "go").touch()
+    assert "after all ranks saved step 3" in first.finish().said
+    said = harness.safelaunch(job, tmp_path).ok().said
+    assert "resumes from the rescue checkpoint of step 3" in said
+    assert steps_in(tmp_path) == "1 2 3 4"
     expected = model_files(plain_folder(family) / "plain" / name / "final")
     assert model_files(tmp_path / "out/final") == expected
 

@@ -1,5 +1,8 @@
 """A whole machine that runs out of RAM, which only a guest may do."""
 
+import shutil
+
+from tests import harness
 from tests.rigs.guest import run_in_guest
 
 SCRIPT = r"""
@@ -23,6 +26,7 @@ kill $killer
 
 
 def test_the_hosts_oom_killer_and_earlyoom_are_told_apart():
+    harness.require(shutil.which("earlyoom"), "earlyoom")
     kernel, earlyoom, _ = (
         run_in_guest(["bash", "-c", SCRIPT], memory_mib=400).ok().output.split("== status 0")
     )

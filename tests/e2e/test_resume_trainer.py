@@ -136,6 +136,7 @@ def test_lora_under_torchrun_with_a_damaged_checkpoint(tmp_path):
 
 
 def test_zero_2_under_the_deepspeed_launcher(tmp_path):
+    harness.require(shutil.which("g++"), "g++")
     config = {"zero_optimization": {"stage": 2}, "bf16": {"enabled": True}}
     config |= {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
     job = trainer_job("deepspeed", bf16=True, deepspeed=config, optim="adamw_torch")

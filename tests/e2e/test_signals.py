@@ -2,12 +2,24 @@
 
 import os
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from tests import harness
-from tests.e2e.support import DIRECT, made, result_in, span, steps_in, strain_job, undisturbed
+from tests.e2e.support import (
+    DIRECT,
+    made,
+    result_in,
+    span,
+    steps_in,
+    strain_job,
+    undisturbed,
+    wait_until_said,
+)
+
+LAUNCHERS_PATIENCE_S = 5  # between its SIGTERM and its SIGKILL, for a single process
 
 
 def held_job(folder, command, strain, ranks=1, **options):
@@ -15,11 +27,6 @@ def held_job(folder, command, strain, ranks=1, **options):
     for rank in range(ranks):
         job.wait_for(folder / f"held-{rank}")
     return job
-
-
-def wait_until_said(job, text):
-    harness.wait_until(lambda: text in job.stderr() or job.process.poll() is not None, text)
-    assert text in job.stderr(), job.stderr()[-4000:]
 
 
 def signal_every_process(job, number):
@@ -55,11 +62,13 @@ def test_sigterm_to_every_process_between_saves_costs_no_step(tmp_path):
 def test_a_save_under_way_outlasts_the_launchers_patience_and_the_grace_period(tmp_path):
     command = ["--grace-period", 1, "--num_processes", 1, *strain_job()]
     job = held_job(tmp_path, command, "hold_save")
-    signal_every_process(job, signal.SIGUSR2)
+    signal_every_process(job, signal.SIGTERM)
     wait_until_said(job, "letting the save under way finish")
+    with pytest.raises(subprocess.TimeoutExpired):
+        job.process.wait(LAUNCHERS_PATIENCE_S + 1)
     (tmp_path / "go").touch()
     stopped = job.finish()
-    assert stopped.status == 128 + signal.SIGUSR2
+    assert stopped.status == 143
     assert "the same command continues from out/checkpoint-4" in stopped.said
     assert steps_in(tmp_path) == span(1, 4)
 

@@ -56,6 +56,17 @@ def one_rank(tmp_path_factory, cgroups):
     return folder, peak_mib(harness.run([sys.executable, *strain_job(**LEAKY)], folder).ok())
 
 
+def test_after_a_rescue_that_fails_the_job_goes_on_without_rescues(tmp_path, one_rank):
+    reference, mib = one_rank
+    job = strain_job(**LEAKY | {"save_strategy": "steps", "save_steps": 17})
+    flags = ["--memory-limit", f"{mib + 400}M", *DIRECT]
+    env = {"STRAIN": "leak=8 pause_ms=30 only_in_out"}
+    run = harness.safelaunch([*flags, *job], tmp_path, env=env).ok()
+    assert endings_in(tmp_path).count("hook_failed") == 1
+    assert "without rescue checkpoints" in run.said
+    assert result_in(tmp_path) == result_in(reference)
+
+
 def test_an_ordinary_user_under_someone_elses_limit_loses_no_step(open_folder, one_rank):
     reference, mib = one_rank
     saves = {

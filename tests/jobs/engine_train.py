@@ -8,8 +8,10 @@ import argparse
 import gc
 import json
 import os
+import signal
 import socket
 import sys
+import time
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
@@ -70,6 +72,10 @@ class Marks(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         common.note_step(state.global_step)
         common.fault(f"step-{state.global_step}")
+        if os.environ.get("SIGTERM_AT") == f"step-{state.global_step}":
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not os.path.exists("go"):
+                time.sleep(0.01)
         mark("save" if control.should_save else "step")
 
     def on_epoch_end(self, args, state, control, **_):

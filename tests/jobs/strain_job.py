@@ -159,15 +159,19 @@ def save_slowly(value, path, *args, **kwargs):
     real_save(value, path, *args, **kwargs)
 
 
+def save_only_in_out(value, path, *args, **kwargs):
+    if not Path(path).absolute().is_relative_to(Path("out").absolute()):
+        raise PermissionError(f"{path} is outside the output folder")
+    real_save(value, path, *args, **kwargs)
+
+
 def tidy_up(*_):
     Path(f"tidied-{common.RANK}").touch()
     sys.exit(3)
 
 
-if "deepspeed" in sys.argv[2]:
-    import deepspeed
-
-    deepspeed.init_distributed("gloo")
+if "only_in_out" in strain:
+    real_save, torch.save = torch.save, save_only_in_out
 if "hold_save" in strain:
     real_save, torch.save = torch.save, save_slowly
 if "own_handlers" in strain:
@@ -208,7 +212,6 @@ if "save-" in os.environ.get("FAULTS", ""):
     common.tear_saves(lambda: trainer.state.global_step)
 resumes = "resume" in strain and os.path.isdir("out")
 trainer.train(transformers.trainer_utils.get_last_checkpoint("out") if resumes else None)
-assert trainer.is_deepspeed_enabled == ("deepspeed" in arguments)
 trainer.save_model()
 if "time" in strain:
     gaps_s = [after - before for before, after in itertools.pairwise(step_times_s)]
