@@ -19,6 +19,7 @@ _FEATURES = (
     "loop",
     "trackers",
     "tuning",
+    "build_locks",
 )
 
 

@@ -3,6 +3,7 @@
 from safelaunch.protocol import Message
 
 FEATURE_OFF_PREFIX = "without:"  # before a feature's name, in the adjustments
+BUILD_LOCK_PREFIX = "build-lock-"  # of a link in the runtime folder, to a lock that a rank holds
 
 
 class Hello(Message):

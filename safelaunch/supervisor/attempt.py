@@ -18,6 +18,7 @@ from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.desks.guard import DifferentJobError
 from safelaunch.supervisor.desks.loading import LoadDesk
 from safelaunch.supervisor.desks.routing import Desks
+from safelaunch.supervisor.leftovers import release_build_locks
 from safelaunch.supervisor.machinery import Machinery
 from safelaunch.supervisor.outside import Outside
 from safelaunch.supervisor.roster import Roster
@@ -112,6 +113,7 @@ class Attempt:
                 return self._inquest.outcome(Diagnosis(Cause.DIFFERENT_JOB), evidence, str(error))
             finally:
                 self._tree.kill()
+                release_build_locks(self._machinery.runtime.folder)
                 self._monitor.timeline.flush()
 
     def _listen(self, server: Server, timeout_s: float) -> bool:

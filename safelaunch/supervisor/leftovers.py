@@ -18,6 +18,7 @@ from safelaunch.host.held import abandoned, make_held
 from safelaunch.host.job_cgroup import home_cgroup, remove_cgroup
 from safelaunch.host.scratch import scratch_parents
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE
+from safelaunch.protocol.process import BUILD_LOCK_PREFIX
 
 _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
 _SCRATCH_LIST = "scratch"
@@ -61,7 +62,17 @@ def _noted(folder: Path, kind: str) -> Path | None:
         return None
 
 
+def release_build_locks(runtime_folder: Path) -> None:
+    """Those that the job held when it died. Call this only once none of its processes is left."""
+    for link in runtime_folder.glob(f"{BUILD_LOCK_PREFIX}*"):
+        with suppress(OSError):
+            lock = link.readlink()
+            link.unlink()
+            lock.unlink()
+
+
 def _remove_noted(folder: Path) -> None:
+    release_build_locks(folder)
     if (group := _noted(folder, CGROUP_NOTE)) and group.name == folder.name:
         remove_cgroup(group)
     if path := _noted(folder, SWAP_FILE_NOTE):

@@ -180,6 +180,23 @@ print(len(datasets.Dataset.from_dict({"a": [1, 2]}).map(prepare, batched=True, n
     assert "preparing data in 1 process" in run.said
 
 
+def test_a_kill_while_torch_compiles_leaves_no_lock_for_the_retry_to_wait_on(tmp_path):
+    script = """
+import os
+from torch.utils.file_baton import FileBaton
+finished = FileBaton("other-jobs-lock")
+if finished.try_acquire():
+    finished.release()
+    open("other-jobs-lock", "w")
+assert FileBaton("lock").try_acquire()
+if os.environ["SAFELAUNCH_ATTEMPT"] == "1":
+    os.kill(os.getpid(), 9)
+"""
+    harness.safelaunch([*DIRECT, "-c", script], tmp_path).ok()
+    assert endings_in(tmp_path) == ["killed", "success"]
+    assert (tmp_path / "other-jobs-lock").exists()
+
+
 def test_the_users_own_remedy_may_change_the_training(tmp_path):
     remedy = {
         "name": "halve",

@@ -1,6 +1,7 @@
 """The rarer layouts, as the real libraries write them: experts, pipelines, NVMe, bare shards."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,12 @@ def distance(folder, other):
     return max(abs(ours[name] - theirs[name]).max() for name in ours)
 
 
+COMPILE_NVME_OPS = """
+from deepspeed.ops.op_builder import AsyncIOBuilder, PinMemoryBuilder
+AsyncIOBuilder().load(), PinMemoryBuilder().load()
+"""
+
+
 @pytest.mark.usefixtures("cgroups")
 def test_a_job_moves_to_nvme_and_resumes_from_there(tmp_path):
     harness.require(Path("/usr/include/libaio.h").exists(), "libaio-dev")
@@ -59,6 +66,7 @@ def test_a_job_moves_to_nvme_and_resumes_from_there(tmp_path):
         options = {"model": llama("10M"), "dtype": "float32", "zero": zero} | more
         return [*harness.ddp_flags(2), TRAIN, *words("deepspeed-3", output, **options)]
 
+    harness.run([sys.executable, "-c", COMPILE_NVME_OPS], tmp_path).ok()  # too large for the limit
     reference = watch(["accelerate", "launch", *job("reference")], tmp_path, EXACT_MALLOC)
     reference.result.ok()
     limit_bytes = reference.peak_bytes("step") - 30 * MIB

@@ -25,7 +25,7 @@ def test_a_job_that_the_kernel_kills_finishes_under_safelaunch(tmp_path, cgroups
     first = harness.journal_records(ours, "attempt_ended")[0]
     assert f"rank {first['rank']} ran out of host RAM while training, after step" in run.said
     assert "the limit is that of cgroup" in run.said
-    assert "the kernel counted" in run.said
+    assert "the kernel counted" in run.said and run.oom_kills
     assert "attempt 2 resumes from out/checkpoint-14, using 2 loader workers per rank" in run.said
     assert filecmp.cmp(ours / "out/model.safetensors", reference / "out/model.safetensors", False)
 
