@@ -15,6 +15,8 @@ from safelaunch.agent.hooks import on_import, wrap
 from safelaunch.agent.link import link
 from safelaunch.protocol.rescue import SAVE_SIGNALS
 
+_LAUNCHER_FOLDERS = ("/accelerate/commands/", "/torch/distributed/", "/deepspeed/launcher/")
+
 _set_handler = signal.signal
 _get_handler = signal.getsignal
 _wanted: dict[int, Any] = {}  # the program's own handlers, behind the gate
@@ -22,7 +24,7 @@ _wanted: dict[int, Any] = {}  # the program's own handlers, behind the gate
 
 def _is_launchers(handler: Any) -> bool:
     source = getattr(getattr(handler, "__code__", None), "co_filename", "")
-    return "/torch/distributed/" in source or "/deepspeed/launcher/" in source
+    return any(folder in source for folder in _LAUNCHER_FOLDERS)
 
 
 def _is_own(handler: Any) -> bool:

@@ -19,7 +19,12 @@ from tests.e2e.support import (
     wait_until_said,
 )
 
-LAUNCHERS_PATIENCE_S = 5  # between its SIGTERM and its SIGKILL, for a single process
+# Each launcher's flags, and the seconds between its SIGTERM and its SIGKILL.
+LAUNCHERS = {
+    "accelerate": (["--num_processes", 1], 5),
+    "torchrun": (["--standalone"], 30),
+    "deepspeed": (["--num_gpus", 1, "--no_local_rank", "--master_port", harness.free_port()], 30),
+}
 
 
 def held_job(folder, command, strain, ranks=1, **options):
@@ -59,13 +64,15 @@ def test_sigterm_to_every_process_between_saves_costs_no_step(tmp_path):
     assert result_in(folder) == reference
 
 
-def test_a_save_under_way_outlasts_the_launchers_patience_and_the_grace_period(tmp_path):
-    command = ["--grace-period", 1, "--num_processes", 1, *strain_job()]
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_save_under_way_outlasts_the_launchers_patience_and_the_grace_period(tmp_path, launcher):
+    flags, patience_s = LAUNCHERS[launcher]
+    command = ["--grace-period", 1, "--launcher", launcher, *flags, *strain_job()]
     job = held_job(tmp_path, command, "hold_save")
     signal_every_process(job, signal.SIGTERM)
     wait_until_said(job, "letting the save under way finish")
     with pytest.raises(subprocess.TimeoutExpired):
-        job.process.wait(LAUNCHERS_PATIENCE_S + 1)
+        job.process.wait(patience_s + 2)
     (tmp_path / "go").touch()
     stopped = job.finish()
     assert stopped.status == 143
