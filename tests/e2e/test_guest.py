@@ -10,11 +10,19 @@ from tests import harness
 from tests.rigs.guest import run_in_guest
 
 
+def run_scenarios(subject, *which):
+    argv = ["python", harness.JOBS / f"guest_{subject}.py", *which]
+    return run_in_guest(argv, disk_mib=600, systemd=subject == "systemd").ok().output
+
+
 @pytest.mark.parametrize("subject", ["limits", "swap", "hybrid", "systemd"])
 def test_in_the_guest(subject):
-    script = harness.JOBS / f"guest_{subject}.py"
-    result = run_in_guest(["python", script], disk_mib=600, systemd=subject == "systemd").ok()
-    assert "passed: " in result.output
+    assert "passed: " in run_scenarios(subject)
+
+
+@pytest.mark.parametrize("subject", ["limits", "swap", "systemd"])
+def test_further_in_the_guest(subject):
+    assert "passed: " in run_scenarios(subject, "further")
 
 
 def test_real_accelerate_in_a_pod_that_kills_as_a_group(tmp_path, monkeypatch):

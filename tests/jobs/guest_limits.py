@@ -128,8 +128,10 @@ run_all(
     a_user_with_delegation_beside_their_shell,
     a_user_with_no_rights_and_the_limit_further_up,
     a_parent_that_kills_as_a_group,
-    the_limit_follows_the_neighbours,
-    two_launches_share_a_group_and_one_is_killed,
-    the_budget_counts_shared_memory_and_not_page_cache,
-    a_parent_that_kills_as_a_group_in_a_container_with_no_rights,
+    further=(
+        the_limit_follows_the_neighbours,
+        two_launches_share_a_group_and_one_is_killed,
+        the_budget_counts_shared_memory_and_not_page_cache,
+        a_parent_that_kills_as_a_group_in_a_container_with_no_rights,
+    ),
 )

@@ -161,11 +161,11 @@ def finding(report, topic):
     return next(each for each in report["findings"] if each["topic"] == topic)
 
 
-def run_all(*scenarios):
-    """Those named on the command line, or else all."""
-    for scenario in scenarios:
-        if sys.argv[1:] and scenario.__name__ not in sys.argv[1:]:
-            continue
+def run_all(*main, further=()):
+    """The main scenarios, unless the command line says `further` or names single ones."""
+    names = sys.argv[1:]
+    named = [each for each in (*main, *further) if each.__name__ in names]
+    for scenario in named or (further if names == ["further"] else main):
         began_s = time.monotonic()
         try:
             scenario()

@@ -112,11 +112,13 @@ def a_swap_file_is_refused_where_it_cannot_work():
 (CGROUPS / "cgroup.subtree_control").write_text("+memory")
 run_all(
     a_spike_is_killed_without_swap_and_the_printed_commands_mend_that,
-    under_a_cap_swap_is_a_remedy,
-    swap_that_is_off_stays_off,
-    a_foreseen_spike_has_its_swap_from_the_first_attempt,
-    training_that_lives_in_swap_is_named,
-    a_swap_file_grows_until_it_carries_the_spike,
     a_swap_file_is_removed_after_a_crash,
-    a_swap_file_is_refused_where_it_cannot_work,
+    further=(
+        under_a_cap_swap_is_a_remedy,
+        swap_that_is_off_stays_off,
+        a_foreseen_spike_has_its_swap_from_the_first_attempt,
+        training_that_lives_in_swap_is_named,
+        a_swap_file_grows_until_it_carries_the_spike,
+        a_swap_file_is_refused_where_it_cannot_work,
+    ),
 )

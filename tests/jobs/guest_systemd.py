@@ -78,7 +78,9 @@ sh(f"""useradd --uid {USER} --create-home trainer
     systemctl start user@{USER}.service""")
 run_all(
     a_user_gets_a_scope_under_the_same_limits,
-    root_gets_one_too_and_a_crash_leaves_nothing,
-    a_limited_session_is_never_left,
-    a_job_under_nohup_outlives_a_real_logout,
+    further=(
+        root_gets_one_too_and_a_crash_leaves_nothing,
+        a_limited_session_is_never_left,
+        a_job_under_nohup_outlives_a_real_logout,
+    ),
 )
