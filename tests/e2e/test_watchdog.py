@@ -60,7 +60,7 @@ def test_after_a_rescue_that_fails_the_job_goes_on_without_rescues(tmp_path, one
     reference, mib = one_rank
     job = strain_job(**LEAKY | {"save_strategy": "steps", "save_steps": 17})
     flags = ["--memory-limit", f"{mib + 400}M", *DIRECT]
-    env = {"STRAIN": "leak=8 pause_ms=30 only_in_out"}
+    env = {"STRAIN": "leak=8 pause_ms=30 no_rescue"}
     run = harness.safelaunch([*flags, *job], tmp_path, env=env).ok()
     assert endings_in(tmp_path).count("hook_failed") == 1
     assert "without rescue checkpoints" in run.said

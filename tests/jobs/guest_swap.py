@@ -1,5 +1,6 @@
 """Swap on cgroup v2, with a disk at /scratch."""
 
+from contextlib import contextmanager
 from pathlib import Path
 
 from guest_support import CGROUPS, KERNEL_KILLS, MIB, USER, Launch, cgroup, job, run_all, sh
@@ -25,6 +26,18 @@ def swap_areas():
     return Path("/proc/swaps").read_text().splitlines()[1:]
 
 
+def remove_swap(path):
+    sh(f"swapoff {path}; rm {path}")
+
+
+@contextmanager
+def existing_swap():
+    path = "/scratch/existing"
+    sh(f"fallocate -l 256M {path}; chmod 600 {path}; mkswap -q {path}; swapon {path}")
+    yield
+    remove_swap(path)
+
+
 def a_spike_is_killed_without_swap_and_the_printed_commands_mend_that():
     with cgroup("job", {"max": "100M"}) as group:
         run = Launch(SPIKE, group=group, env=KERNEL_KILLS).finish(status=137)
@@ -34,8 +47,10 @@ def a_spike_is_killed_without_swap_and_the_printed_commands_mend_that():
         run = Launch(SPIKE, group=group).finish()
         assert "of swap is open to it" in run.said
         assert (run.printed, run.kills) == ("survived 100\n", 0)
+    remove_swap("/scratch/swapfile-1")
 
 
+@existing_swap()
 def under_a_cap_swap_is_a_remedy():
     with cgroup("user", owner=USER) as group:
         run = Launch([*CAPPED, *SPIKE], group=group, user=USER, env=KERNEL_KILLS).finish()
@@ -44,12 +59,14 @@ def under_a_cap_swap_is_a_remedy():
     assert (run.printed, run.kills) == ("survived 100\n", 1)
 
 
+@existing_swap()
 def swap_that_is_off_stays_off():
     run = Launch([*CAPPED, "--swap", "off", *SPIKE], env=KERNEL_KILLS).finish(status=137)
     assert run.kills == 1
     assert "allow it with --swap" in run.said
 
 
+@existing_swap()
 def a_foreseen_spike_has_its_swap_from_the_first_attempt():
     script = Path("/tmp/large.py")
     script.write_text(LOOKS_LARGE)
@@ -60,10 +77,10 @@ def a_foreseen_spike_has_its_swap_from_the_first_attempt():
     assert f"about {format_size(int(run.printed))} of swap would carry the job" in run.said
 
 
+@existing_swap()
 def training_that_lives_in_swap_is_named():
     run = Launch([*CAPPED, "--swap", "64M", *job("churn", 80)], env=KERNEL_KILLS)
     run.wait_for(lambda: "the job is living in swap" in run.said, "the warning").go().finish()
-    sh("swapoff /scratch/swapfile-1; rm /scratch/swapfile-1")
 
 
 def a_swap_file_grows_until_it_carries_the_spike():

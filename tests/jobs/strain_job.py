@@ -159,8 +159,8 @@ def save_slowly(value, path, *args, **kwargs):
     real_save(value, path, *args, **kwargs)
 
 
-def save_only_in_out(value, path, *args, **kwargs):
-    if not Path(path).absolute().is_relative_to(Path("out").absolute()):
+def save_unless_rescuing(value, path, *args, **kwargs):
+    if any(part.startswith("rescue-") for part in Path(path).parts):
         raise PermissionError(f"{path} is outside the output folder")
     real_save(value, path, *args, **kwargs)
 
@@ -170,8 +170,8 @@ def tidy_up(*_):
     sys.exit(3)
 
 
-if "only_in_out" in strain:
-    real_save, torch.save = torch.save, save_only_in_out
+if "no_rescue" in strain:
+    real_save, torch.save = torch.save, save_unless_rescuing
 if "hold_save" in strain:
     real_save, torch.save = torch.save, save_slowly
 if "own_handlers" in strain:
