@@ -1,23 +1,68 @@
-"""This process's Python stack, written on request and at a crash. Neither needs the GIL."""
+"""A rank's Python stack, written on request and at a crash.
+
+A signal can land while a frame is half made, and faulthandler then crashes the process. So a
+thread answers requests, holding the GIL. The signal is for a hung rank that will not give it up.
+"""
 
 import faulthandler
 import os
+import resource
+import signal
+import time
+from _thread import start_new_thread  # scripts that join every thread do not see these
+from contextlib import suppress
 
+from safelaunch.agent.hooks import stepping_aside
 from safelaunch.agent.link import link
-from safelaunch.protocol.rescue import STACK_SIGNAL, stack_file_name
+from safelaunch.protocol.rescue import (
+    RUNS_PYTHON_LINE,
+    STACK_SIGNAL,
+    stack_bell_name,
+    stack_file_name,
+)
+
+_TIME_TO_TAKE_THE_GIL_S = 0.02
+
+
+def _is_python_running() -> bool:
+    """A sleep blocks this thread once, and a second time if another has taken the GIL."""
+    waits_before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    time.sleep(_TIME_TO_TAKE_THE_GIL_S)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw - waits_before > 1
+
+
+def _answer_requests(bell_path: str, descriptor: int) -> None:
+    with suppress(OSError):
+        while True:
+            os.close(os.open(bell_path, os.O_RDONLY))  # waits until the other end is opened
+            if _is_python_running():
+                os.write(descriptor, RUNS_PYTHON_LINE.encode())
+            faulthandler.dump_traceback(descriptor, all_threads=True)
+
+
+def _start_answering(bell_path: str, descriptor: int) -> None:
+    with suppress(FileExistsError):  # the script has replaced itself by exec
+        os.mkfifo(bell_path, 0o600)
+    # The thread inherits the mask, and so takes no signal that the script is waiting for.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        start_new_thread(_answer_requests, (bell_path, descriptor))
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def install(runtime_folder: str) -> None:
     path = os.path.join(runtime_folder, stack_file_name(os.getpid()))
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-    # Walking the frames of a thread that is running could crash a healthy job.
+
+    def as_a_rank() -> None:
+        with stepping_aside("the ranks' stacks"):
+            if not faulthandler.is_enabled():
+                faulthandler.enable(descriptor, all_threads=False)
+            _start_answering(os.path.join(runtime_folder, stack_bell_name(os.getpid())), descriptor)
+
     faulthandler.register(STACK_SIGNAL, descriptor, all_threads=False)
-
-    def record_crashes() -> None:
-        if not faulthandler.is_enabled():
-            faulthandler.enable(descriptor, all_threads=False)
-
     if link.rank_info:
-        record_crashes()
+        as_a_rank()
     else:
-        link.on_becoming_a_rank.append(record_crashes)
+        link.on_becoming_a_rank.append(as_a_rank)

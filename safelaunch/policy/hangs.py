@@ -15,6 +15,8 @@ _LEAST_PATIENCE_S = 60
 _PATIENCE_WITH_NO_HISTORY_S = 300
 _WORKING_BYTES_PER_S = 16 * KIB  # above a tracker's chatter, and below any download
 _BUSY_SHARE = 0.1
+_HEADING = re.compile(r"^(?:Stack \(|Thread 0x)", re.MULTILINE)
+_MORE_THREADS = "..."  # than the hundred that a dump lists
 _FRAME = re.compile(r'\s+File "(.*)", line (\d+) in (.*)')
 _IN_COLLECTIVE = re.compile(r".*/(torch/(distributed|autograd|nn/parallel)|deepspeed/comm)/")
 _IN_DEBUGGER = re.compile(r".*/(bdb|pdb|pydevd\w*)\.py:")
@@ -28,11 +30,15 @@ class Activity:
     helper_cpu_share: float  # of a core, by processes that are not ranks: workers, compilers
     rank_cpu_shares: Mapping[int, float]
     stacks: Mapping[int, Sequence[Stack]]  # several samples of each rank
+    ranks_running_python: frozenset[int] = frozenset()  # in any of those samples
 
 
 def parse_stack(text: str) -> Stack:
-    """From faulthandler's output."""
-    matches = filter(None, map(_FRAME.fullmatch, text.splitlines()))
+    """The main thread's, from the last of faulthandler's dumps, which list that thread last."""
+    lines = _HEADING.split(text)[-1].splitlines()
+    if _MORE_THREADS in lines:
+        return ()
+    matches = filter(None, map(_FRAME.fullmatch, lines))
     frames = (f"{each[1]}:{each[2]} in {each[3]}" for each in matches)
     return tuple(frame for frame in frames if "/safelaunch/agent/" not in frame)
 
@@ -56,8 +62,11 @@ def is_working(activity: Activity, may_spin: bool) -> bool:
         if any(_IN_DEBUGGER.match(frame) for stack in stacks for frame in stack):
             return True
         is_busy = activity.rank_cpu_shares.get(rank, 0) > _BUSY_SHARE
-        is_computing = not may_spin and not all(map(_is_waiting_for_others, stacks))
-        if is_busy and (len(set(stacks)) > 1 or is_computing):
+        # One that gives no stack is in C code that holds the GIL, as a collective does not.
+        is_waiting = bool(stacks) and all(map(_is_waiting_for_others, stacks))
+        is_computing = not may_spin and not is_waiting
+        is_moving = len(set(stacks)) > 1 or rank in activity.ranks_running_python
+        if is_busy and (is_moving or is_computing):
             return True
     return False
 

@@ -1,6 +1,8 @@
 """The watchdog's decisions, on made-up curves of memory."""
 
 import random
+import subprocess
+import sys
 from itertools import count
 
 import pytest
@@ -99,6 +101,23 @@ WAITING = ("/lib/torch/distributed/distributed_c10d.py:5 in barrier", "train.py:
 READING = ("train.py:7 in <module>",)
 
 
+@pytest.mark.parametrize("other_threads, is_listed", [(0, True), (3, True), (100, False)])
+def test_the_main_threads_stack_is_read_from_a_dump_of_all(other_threads, is_listed):
+    script = f"""
+import faulthandler, threading
+for _ in range({other_threads}):
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+dumped = threading.Lock()
+dumped.acquire()
+threading.Timer(0, lambda: (faulthandler.dump_traceback(1), dumped.release())).start()
+dumped.acquire()
+"""
+    dump = subprocess.check_output([sys.executable, "-c", script], text=True)
+    outermost = hangs.parse_stack(dump * 2)[-1:]
+    assert [frame.endswith("in <module>") for frame in outermost] == [True] * is_listed
+    assert hangs.parse_stack(dump * 2) == hangs.parse_stack(dump)
+
+
 @pytest.mark.parametrize(
     "stacks, odd",
     [
@@ -121,6 +140,10 @@ def test_the_odd_one_out(stacks, odd):
         (Activity(0, 0, {0: 1.0}, {0: [READING] * 3}), False, True),
         (Activity(0, 0, {0: 1.0}, {0: [READING, WAITING]}), True, True),
         (Activity(0, 0, {0: 0.0}, {0: [READING, WAITING]}), True, False),
+        (Activity(0, 0, {0: 1.0}, {0: [READING] * 3}, frozenset({0})), True, True),
+        (Activity(0, 0, {0: 0.0}, {0: [READING] * 3}, frozenset({0})), True, False),
+        (Activity(0, 0, {0: 1.0}, {0: []}), False, True),
+        (Activity(0, 0, {0: 1.0}, {0: []}), True, False),
         (Activity(0, 1.0, {0: 0.0}, {0: [READING]}), True, True),
         (Activity(MIB, 0, {0: 0.0}, {0: [READING]}), True, True),
         (Activity(0, 0, {0: 0.0}, {0: [("/lib/pdb.py:1 in cmdloop",)]}), True, True),

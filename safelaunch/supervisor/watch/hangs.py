@@ -10,7 +10,12 @@ from safelaunch.host.effort import Work, work_by_pid
 from safelaunch.policy import hangs
 from safelaunch.policy.hangs import Activity, Stack
 from safelaunch.protocol import Phase
-from safelaunch.protocol.rescue import STACK_SIGNAL, stack_file_name
+from safelaunch.protocol.rescue import (
+    RUNS_PYTHON_LINE,
+    STACK_SIGNAL,
+    stack_bell_name,
+    stack_file_name,
+)
 from safelaunch.supervisor.context import RunContext
 from safelaunch.supervisor.server import Rank
 from safelaunch.supervisor.tree import ProcessTree
@@ -23,9 +28,7 @@ _STACK_SAMPLE_S = 0.25
 
 def written_stack(runtime_folder: Path, pid: int) -> Stack:
     """The latest one that the process wrote, on request or as it crashed."""
-    return hangs.parse_stack(
-        read_text(runtime_folder / stack_file_name(pid)).rpartition("Stack (")[2]
-    )
+    return hangs.parse_stack(read_text(runtime_folder / stack_file_name(pid)))
 
 
 class HangWatch:
@@ -39,7 +42,7 @@ class HangWatch:
         self._pulse = pulse
         self._quiet_from_s = 0.0  # these times are within the silence
         self._before: tuple[float, dict[int, Work]] | None = None
-        self._stacks: list[dict[int, Stack]] = []
+        self._samples: list[dict[int, str]] = []  # what each rank wrote when asked
         self._asked_s: float | None = None
         self._last_silence_s = 0.0
         self._idle_stacks: dict[int, Stack] | None = None  # if the last look found no work
@@ -68,29 +71,46 @@ class HangWatch:
         if self._before is None and quiet_s >= patience_s * (1 - _WATCHED_SHARE):
             self._before = (silence_s, work_by_pid(self._tree.members()))
         elif self._before and quiet_s >= patience_s and self._has_sampled_stacks(ranks, silence_s):
-            self._idle_stacks = self._stacks_if_idle(ranks, silence_s, *self._before)
+            idle_stacks = self._stacks_if_idle(ranks, silence_s, *self._before)
+            if idle_stacks and self._interrupts_the_mute(ranks, idle_stacks, silence_s):
+                return None
+            self._idle_stacks = idle_stacks
             self._start_over(silence_s)
             return self._idle_stacks is not None
         return None
 
     def _start_over(self, silence_s: float) -> None:
-        self._quiet_from_s, self._before, self._stacks, self._asked_s = silence_s, None, [], None
+        self._quiet_from_s, self._before, self._samples, self._asked_s = silence_s, None, [], None
 
     def _has_sampled_stacks(self, ranks: Sequence[Rank], silence_s: float) -> bool:
         if self._asked_s is not None:
             if silence_s < self._asked_s + _STACK_SAMPLE_S:
                 return False
-            self._stacks.append(
-                {rank.number: written_stack(self._folder, rank.pid) for rank in ranks}
+            self._samples.append(
+                {rank.number: read_text(self._folder / stack_file_name(rank.pid)) for rank in ranks}
             )
-        if len(self._stacks) >= _STACK_SAMPLES:
+        if len(self._samples) >= _STACK_SAMPLES:
             return True
         self._asked_s = silence_s
         for rank in ranks:
             with suppress(OSError):
                 os.truncate(self._folder / stack_file_name(rank.pid), 0)
-                os.kill(rank.pid, STACK_SIGNAL)
+                bell = self._folder / stack_bell_name(rank.pid)
+                os.close(os.open(bell, os.O_WRONLY | os.O_NONBLOCK))
         return False
+
+    def _interrupts_the_mute(
+        self, ranks: Sequence[Rank], stacks: dict[int, Stack], silence_s: float
+    ) -> bool:
+        """For one more sample. It is safe only because they have run no Python since the first."""
+        mute = [rank for rank in ranks if not stacks[rank.number]]
+        if not mute or len(self._samples) > _STACK_SAMPLES:
+            return False
+        self._asked_s = silence_s
+        for rank in mute:
+            with suppress(OSError):
+                os.kill(rank.pid, STACK_SIGNAL)
+        return True
 
     def _activity(self, ranks: Sequence[Rank], span_s: float, before: dict[int, Work]) -> Activity:
         numbers = {rank.pid: rank.number for rank in ranks}
@@ -103,8 +123,11 @@ class HangWatch:
                 rank_shares[numbers[pid]] = (now.own_cpu_s - then.own_cpu_s) / span_s
             else:
                 helper_cpu_s += now.own_cpu_s - then.own_cpu_s
-        stacks = {n: [each[n] for each in self._stacks if each.get(n)] for n in numbers.values()}
-        return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks)
+        answers = {n: [each.get(n, "") for each in self._samples] for n in numbers.values()}
+        io_bytes -= sum(len(text) for texts in answers.values() for text in texts)  # our own doing
+        stacks = {n: [*filter(None, map(hangs.parse_stack, texts))] for n, texts in answers.items()}
+        running = frozenset(n for n, texts in answers.items() if RUNS_PYTHON_LINE in "".join(texts))
+        return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks, running)
 
     def _stacks_if_idle(
         self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, Work]
