@@ -19,6 +19,7 @@ from tests.e2e.engine_support import (
     result_of,
     words,
 )
+from tests.e2e.nodes import SECRET, finish, free_ports
 from tests.e2e.support import made, steps_in, wait_until_said
 
 BEST = {"load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 2}
@@ -165,6 +166,42 @@ def test_sigterm_between_saves_costs_no_step(family, name, plain_folder, tmp_pat
     said = harness.safelaunch(job, tmp_path).ok().said
     assert "resumes from the rescue checkpoint of step 3" in said
     assert steps_in(tmp_path) == "1 2 3 4"
+    expected = model_files(plain_folder(family) / "plain" / name / "final")
+    assert model_files(tmp_path / "out/final") == expected
+
+
+def on_two_nodes(job, folder, env):
+    port, peer_port = free_ports()
+    flags = ["--light-engine=on", f"--peer-port={peer_port}", "--multi_gpu", "--num_processes=2"]
+    flags += ["--num_machines=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    return [
+        harness.start_safelaunch([*flags, f"--machine_rank={node}", *job], folder, env=SECRET | env)
+        for node in (0, 1)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("deepspeed", "zero3-best"),
+        ("deepspeed", "zero2-lora"),
+        ("fsdp", "full-best"),
+        ("fsdp", "sharded"),
+    ],
+)
+def test_two_nodes_get_over_a_sigterm_and_a_kill(family, name, plain_folder, tmp_path):
+    engine, flags, options = TRAININGS[family][name]
+    job = [TRAIN, *words(engine, "out", *flags, **options)]
+    nodes = on_two_nodes(job, tmp_path, {"SIGTERM_AT": "step-1"})
+    for node in nodes:
+        wait_until_said(node, "SIGTERM: saving")
+    (tmp_path / "go").touch()
+    for run in finish(nodes):
+        assert "after all ranks saved step 1" in run.said
+    for run in finish(on_two_nodes(job, tmp_path, {"FAULTS": "step-3@1"})):
+        assert "resumes from the rescue checkpoint of step 1" in run.ok().said
+        assert "rank 1 got a SIGKILL" in run.said and "resumes from out/checkpoint-2" in run.said
+    assert steps_in(tmp_path) in ("1 2 3 3 4", "1 2 3 4")  # rank 0 may have been in step 3
     expected = model_files(plain_folder(family) / "plain" / name / "final")
     assert model_files(tmp_path / "out/final") == expected
 

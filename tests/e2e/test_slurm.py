@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 
@@ -9,8 +10,8 @@ import pytest
 
 from safelaunch.sizes import MIB
 from tests import harness
-from tests.e2e.nodes import OFFLOAD, undisturbed_weights
-from tests.e2e.support import result_in, span, steps_in
+from tests.e2e.nodes import OFFLOAD, training, undisturbed_weights
+from tests.e2e.support import result_in, span, steps_in, undisturbed
 from tests.jobs.plan_models import LLAMA_2_7B, write_llama
 from tests.jobs.plan_reading import write
 from tests.rigs import slurm
@@ -34,8 +35,8 @@ def submit_config(cluster, folder, name, script, flags, args=(), env=None):
     return cluster.submit(*flags, CONFIGS / name, *args, cwd=folder, env=env)
 
 
-def train_on_two_nodes(cluster, folder, env):
-    flags, args = ["--gpus-per-node=1", "--mem=4G"], [harness.tiny_model()]
+def train_on_two_nodes(cluster, folder, env, memory="4G"):
+    flags, args = ["--gpus-per-node=1", f"--mem={memory}"], [harness.tiny_model()]
     return submit_config(cluster, folder, "multi-node.sbatch", "cluster_train.py", flags, args, env)
 
 
@@ -70,6 +71,34 @@ def test_a_job_longer_than_its_time_limit_completes_with_no_step_done_twice(clus
     assert job.field("RestartCnt") == "1"
     assert re.search(r"stopped by the time limit, after all ranks saved step \d", job.output)
     assert steps_in(tmp_path) == span(1, 12)
+    assert result_in(tmp_path)["weights"] == undisturbed_weights()
+
+
+def test_a_loop_meets_the_time_limit_at_a_save_of_its_own(cluster, tmp_path):
+    script = [harness.JOBS / "loop_job.py", "--epochs=12"]
+    line = f"exec safelaunch --launcher=none python {shlex.join(map(str, script))}"
+    env = {"SLOW_UNTIL_REQUEUE": 1}
+    job = cluster.submit("--time=60", "--mem=3G", "--wrap", line, cwd=tmp_path, env=env)
+    job.wait_for((tmp_path / "out/step_4").exists)
+    end_in(cluster, job.id, 45)
+    assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
+    assert re.search(r"stopped by the time limit, after all ranks saved", job.output), job.output
+    assert steps_in(tmp_path) == span(1, 72)
+    assert result_in(tmp_path) == undisturbed(tmp_path / "reference", script)
+
+
+def test_preemption_of_two_nodes_that_met_by_rendezvous_costs_no_step(cluster, tmp_path):
+    launcher = ["--launcher=torchrun", "--nnodes=2", "--nproc_per_node=1", "--rdzv_backend=c10d"]
+    launcher += ["--rdzv_endpoint=127.0.0.1:29400", "--rdzv_id=job", "--local_addr=127.0.0.1"]
+    line = f"exec srun safelaunch {shlex.join(map(str, [*launcher, *training()]))}"
+    env = {"SLOW_UNTIL_REQUEUE": 1, "FAULTS": "step-11@1"}
+    job = cluster.submit("--time=60", "-N2", "--mem=0", "--wrap", line, cwd=tmp_path, env=env)
+    job.wait_for((tmp_path / "steps").exists)
+    cluster.submit("--partition=urgent", "--mem=0", "--nodelist=n2", "--wrap=true", cwd=tmp_path)
+    assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
+    assert f"Slurm job {job.id} was preempted: requeued" in job.output
+    assert "rank 1 got a SIGKILL" in job.output
+    assert steps_in(tmp_path) in [f"{span(1, last)} {span(9, 12)}" for last in (10, 11)]
     assert result_in(tmp_path)["weights"] == undisturbed_weights()
 
 
@@ -188,6 +217,14 @@ def test_a_job_that_cannot_fit_is_told_what_to_ask_for(cluster, tmp_path):
     assert (job.finish(), job.field("RestartCnt")) == ("FAILED", "0")
     assert re.search(r"ask Slurm for --mem=\d{3}G; with --requeue-memory", job.output), job.output
     assert "and the nodes of partition main have 7.81 GiB" in job.output
+
+
+def test_two_nodes_come_back_with_the_memory_that_the_second_lacked(cluster, tmp_path):
+    env = {"SPIKE_AT": "step-6@1", "SAFELAUNCH_REQUEUE_MEMORY": "4G"}
+    job = train_on_two_nodes(cluster, tmp_path, env, memory="1600M")
+    assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
+    assert "in place of --mem=1600M" in job.output
+    assert result_in(tmp_path)["weights"] == undisturbed_weights()
 
 
 def test_with_memory_enforced_a_leak_completes_and_a_large_job_comes_back_with_more():

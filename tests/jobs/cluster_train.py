@@ -35,6 +35,15 @@ class Faults(transformers.TrainerCallback):
             time.sleep(3)
         if os.environ.get("LEAK_MIB"):
             leaked.append(b"x" * (int(os.environ["LEAK_MIB"]) << 20))
+        if os.environ.get("SPIKE_AT") == f"{place}@{common.RANK}":
+            spike(mib=1200)
+
+
+def spike(mib):
+    held = []
+    for _ in range(mib // 10):
+        held.append(b"x" * (10 << 20))
+        time.sleep(0.02)  # where no cgroup enforces the limit, the watchdog has to see it
 
 
 def save_and_tear(value, path, *args, real_save=torch.save, **kwargs):

@@ -57,6 +57,8 @@ for epoch in range(step // STEPS_PER_EPOCH, options.epochs):
         if leak_mib := int(os.environ.get("LEAK_MIB", 0)):
             leaked.append(b"x" * (leak_mib << 20))
             time.sleep(0.1)  # stands for waiting on a GPU
+        if os.environ.get("SLOW_UNTIL_REQUEUE") and "SLURM_RESTART_COUNT" not in os.environ:
+            time.sleep(1)
         accelerator.backward(model(batch).square().mean())
         optimizer.step()
         scheduler.step()
