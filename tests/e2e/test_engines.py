@@ -206,6 +206,24 @@ def test_two_nodes_get_over_a_sigterm_and_a_kill(family, name, plain_folder, tmp
     assert model_files(tmp_path / "out/final") == expected
 
 
+def test_two_nodes_under_the_deepspeed_launcher_get_over_a_kill(plain_folder, tmp_path):
+    engine, flags, options = TRAININGS["deepspeed"]["zero2-lora"]
+    (tmp_path / "hostfile").write_text("127.0.0.1 slots=1\nlocalhost slots=1\n")
+    port, peer_port = free_ports()
+    job = ["--launcher=deepspeed", f"--peer-port={peer_port}", "--hostfile=hostfile", "--no_ssh"]
+    job += ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    job += [TRAIN, *words(engine, "out", *flags, **options)]
+    env = SECRET | {"FAULTS": "step-3@1"}
+    nodes = [
+        harness.start_safelaunch([f"--node_rank={n}", *job], tmp_path, env=env) for n in (0, 1)
+    ]
+    for run in finish(nodes):
+        assert "rank 1 got a SIGKILL" in run.ok().said
+        assert "resumes from out/checkpoint-2" in run.said
+    expected = model_files(plain_folder("deepspeed") / "plain/zero2-lora/final")
+    assert model_files(tmp_path / "out/final") == expected
+
+
 def with_remedies(remedies, job, folder):
     return harness.run(
         [*launcher_with(remedies), *harness.ddp_flags(2), TRAIN, *job], made(folder)
