@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from safelaunch.agent.hooks import on_import, stepping_aside, wrap
@@ -62,15 +63,30 @@ def _report_quick_exit(original: Callable[[int], None], status: int) -> None:
     original(status)
 
 
+def _note_rank(original: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
+    """A rank may die before its own agent has started."""
+    environ = kwargs.get("env") or {}
+    if link.rank_info is None and "LOCAL_RANK" in environ:
+        number = str(environ.get("RANK", ""))
+        child._safelaunch_rank = int(number) if number.isdecimal() else None
+    original(child, *args, **kwargs)
+
+
 def _report_child(original: Callable[..., None], child: Any, *args: Any, **kwargs: Any) -> None:
     original(child, *args, **kwargs)
     if link.rank_info is None and child.returncode:
-        link.tell(ChildExited(child.pid, child.returncode))
+        rank = getattr(child, "_safelaunch_rank", None)
+        link.tell(ChildExited(child.pid, child.returncode, rank))
+
+
+def _watch_children(subprocess: ModuleType) -> None:
+    """Every launcher starts its ranks through subprocess, and none passes their status on."""
+    wrap(subprocess.Popen, "__init__", _note_rank)
+    wrap(subprocess.Popen, "_handle_exitstatus", _report_child)
 
 
 def report_endings() -> None:
     atexit.register(link.tell, Goodbye())  # registered first, so it runs last
     wrap(sys, "excepthook", _report_exception)
     wrap(os, "_exit", _report_quick_exit)
-    # Every launcher starts its ranks through subprocess, and none passes their status on.
-    on_import("subprocess", lambda module: wrap(module.Popen, "_handle_exitstatus", _report_child))
+    on_import("subprocess", _watch_children)

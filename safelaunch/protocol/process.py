@@ -61,3 +61,4 @@ class ChildExited(Message):
 
     pid: int
     status: int
+    rank: int | None = None  # if it was started as one

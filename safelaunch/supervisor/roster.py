@@ -51,6 +51,7 @@ class Roster:
         self._adjustments = adjustments
         self._launcher_is_the_job = launcher_is_the_job
         self._lives: dict[Rank, _Life] = {}
+        self._told_by_launcher: dict[int, Failure] = {}  # by rank
         self._hellos: Counter[int | None] = Counter()
 
     def handle(self, rank: Rank, message: Message) -> bool:
@@ -63,6 +64,7 @@ class Roster:
                 rank.answer(self._welcome(rank, message))
             case RankInfo():
                 rank.info, self._ranks = message, None
+                self._forget_earlier_launches()
             case Raised():
                 life = self._end(rank)
                 life.exception = f"{message.type_name}: {message.text}"
@@ -71,6 +73,10 @@ class Roster:
                 self._end(rank).said_goodbye = True
             case ChildExited():
                 self.statuses[message.pid] = message.status
+                if message.rank is not None:
+                    self._told_by_launcher[message.rank] = Failure(
+                        time.monotonic(), message.rank, Phase.DATA, None, message.status
+                    )
             case _:
                 return False
         return True
@@ -90,6 +96,13 @@ class Roster:
             slot=life.slot_index,
             is_launcher=self._is_launcher(rank),
         )
+
+    def _forget_earlier_launches(self) -> None:
+        """A launcher ends the peers of a failed rank at once, so a later rank is another job's."""
+        recently_s = time.monotonic() - _SLOWEST_EXIT_S
+        self._told_by_launcher = {
+            rank: each for rank, each in self._told_by_launcher.items() if each.time_s > recently_s
+        }
 
     def _is_launcher(self, process: Rank) -> bool:
         return process.pid == self.launcher_pid and not self._launcher_is_the_job
@@ -180,9 +193,12 @@ class Roster:
 
     def failures(self) -> tuple[Failure, ...]:
         ended = (self.as_failure(rank) for rank in self.ranks() if self._lives[rank].ended_s)
-        return tuple(
-            each for each in ended if each.status or each.exception or not each.said_goodbye
-        )
+        failed = (each for each in ended if each.status or each.exception or not each.said_goodbye)
+        return (*failed, *self._failed_before_reporting())
+
+    def _failed_before_reporting(self) -> list[Failure]:
+        reported = {rank.number for rank in self.ranks() if rank.info}
+        return [each for rank, each in self._told_by_launcher.items() if rank not in reported]
 
     def other_statuses(self) -> tuple[int, ...]:
         rank_pids = {rank.pid for rank in self.ranks()}

@@ -1,6 +1,7 @@
 """Each way to die, produced for real where a CPU can, named, and answered."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -41,6 +42,31 @@ def test_a_segfault_and_a_hang_are_blamed_on_their_rank_and_not_on_its_peer(tmp_
     assert "in stuck_on_a_lock" in run.said
     assert "rank 0, innermost call first" in run.said
     assert "rank 1 hung while training, after step 9" in run.said
+
+
+DIES_BEFORE_PYTHON = """
+if [ "$SAFELAUNCH_ATTEMPT $RANK" = "1 1" ]; then read -r _ < started; kill -$1 $$; fi
+exec python -c "
+import os, signal
+if os.environ['SAFELAUNCH_ATTEMPT'] == '1':
+    open('started', 'w').close()
+    signal.pause()"
+"""
+
+
+@pytest.mark.parametrize(
+    "name, endings, said",
+    [("KILL", ["killed", "success"], "got a SIGKILL"), ("SEGV", ["crash"], "died of SIGSEGV")],
+)
+def test_a_rank_that_dies_before_it_can_report_in_is_still_the_one_blamed(
+    tmp_path, name, endings, said
+):
+    os.mkfifo(tmp_path / "started")
+    (tmp_path / "rank.sh").write_text(DIES_BEFORE_PYTHON)
+    launcher = ["--launcher=torchrun", "--nproc-per-node=2", f"--master-port={harness.free_port()}"]
+    run = harness.safelaunch([*launcher, "--no-python", "sh", "rank.sh", name], tmp_path)
+    assert endings_in(tmp_path) == endings
+    assert f"rank 1 {said} while starting" in run.said
 
 
 def test_without_a_stall_timeout_a_hang_is_reported_and_left_running(tmp_path):
