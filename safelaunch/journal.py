@@ -18,6 +18,7 @@ from pathlib import Path
 
 import msgspec
 
+from safelaunch.host.reserve import reserve_past_end
 from safelaunch.policy.causes import Cause
 from safelaunch.policy.compaction import compacted
 from safelaunch.policy.history import History
@@ -27,6 +28,10 @@ from safelaunch.sizes import MIB
 JOURNAL_NAME = "journal.jsonl"
 _BEAT_EVERY_S = 10
 _COMPACT_AFTER_BYTES = MIB // 2  # of growth, or else after doubling
+# Room to finish a save and end the launch on a full disk, however many files a save has.
+_RESERVED_BYTES = MIB // 16
+_RESERVED_RECORDS = 8
+_MOST_UNWRITTEN_BYTES = 8 * MIB
 _ANY_RECORD = functools.reduce(operator.or_, Record.__subclasses__())
 
 
@@ -72,42 +77,69 @@ class Journal:
         self._last_written_s = path.stat().st_mtime
         self._beat_at_s = 0.0
         self._has_lost_records = False
+        self._behind_since_save: int | None = None  # the next serial, when writes began to fail
         data = path.read_bytes()
         past, self.damaged_lines = parse(data)
         self.history = History(past)
-        self._ends_mid_line = bool(data) and not data.endswith(b"\n")
+        self._unwritten = bytearray(b"\n" if data and not data.endswith(b"\n") else b"")
 
     def append(self, record: Record, *, durable: bool = False) -> None:
         """`durable` waits for the disk, for a record that must also survive a power loss."""
         record = msgspec.structs.replace(record, time_s=record.time_s or time.time())
         self.history.apply(record)
-        line = b"\n" * self._ends_mid_line + _encode(record)
-        self._ends_mid_line = True
-        try:
-            while line:
-                line = line[os.write(self._descriptor, line) :]
-            self._ends_mid_line = False
-            if durable:
-                os.fdatasync(self._descriptor)
-        except OSError as error:
+        line = _encode(record)
+        if len(self._unwritten) < _MOST_UNWRITTEN_BYTES:
+            self._unwritten += line
+        else:
             self._has_lost_records = True
-            self._say(
-                f"cannot write the journal in {self.folder} ({error.strerror}): retries still "
-                "work, but a later launch may resume from an older checkpoint"
-            )
+        if self._write_out(durable):
+            reserve_past_end(self._descriptor, max(_RESERVED_BYTES, _RESERVED_RECORDS * len(line)))
         for observer in self.observers:
             observer(record)
+
+    def _write_out(self, durable: bool) -> bool:
+        """What the disk refuses waits, in order, for the next try."""
+        try:
+            while self._unwritten:
+                del self._unwritten[: os.write(self._descriptor, self._unwritten)]
+            if durable or self.is_behind:
+                os.fdatasync(self._descriptor)
+        except OSError as error:
+            self._has_lost_records |= not self._unwritten  # a failed sync drops what it held
+            if self._behind_since_save is None:
+                self._behind_since_save = self.history.next_serial
+                self._say(
+                    f"cannot write the journal in {self.folder} ({error.strerror}): retries still "
+                    "work, but until it can, a later launch may resume from an older checkpoint"
+                )
+            return False
+        self._behind_since_save = None
+        return True
+
+    @property
+    def is_behind(self) -> bool:
+        return self._behind_since_save is not None
+
+    def later_launch_may_need(self, serial: int) -> bool:
+        """Whether the file knows this save, and perhaps none that has superseded it."""
+        return self._behind_since_save is not None and serial < self._behind_since_save
+
+    def catch_up(self) -> bool:
+        """Whether the file is up to date afterwards."""
+        return not self.is_behind or self._write_out(durable=True)
 
     def beat(self) -> None:
         """Keep the file's time fresh, so that after a crash it tells when the attempt ended."""
         if time.monotonic() >= self._beat_at_s:
             self._beat_at_s = time.monotonic() + _BEAT_EVERY_S
+            self.catch_up()
             with suppress(OSError):
                 os.utime(self._descriptor)
                 self.compact_if_long()
 
     def compact_if_long(self) -> None:
-        if (size_bytes := os.fstat(self._descriptor).st_size) < self._compact_at_bytes:
+        size_bytes = os.fstat(self._descriptor).st_size
+        if size_bytes < self._compact_at_bytes or self._unwritten:
             return
         self._compact_at_bytes = 2 * size_bytes  # should this fail
         data = self._path.read_bytes()
@@ -139,7 +171,7 @@ class Journal:
         # The old file stays locked, for a launch that has just opened it to see if we are live.
         if self._replaced is not None:
             os.close(self._replaced)
-        self._replaced, self._descriptor, self._ends_mid_line = self._descriptor, descriptor, False
+        self._replaced, self._descriptor = self._descriptor, descriptor
         # Or a power loss could bring back the old file, without what follows.
         with suppress(OSError):
             folder = os.open(self.folder, os.O_RDONLY)
@@ -161,6 +193,7 @@ class Journal:
             self.append(ending)
 
     def close(self) -> None:
+        self.catch_up()
         if self._replaced is not None:
             os.close(self._replaced)
         os.close(self._descriptor)

@@ -55,7 +55,8 @@ def finish(run: RunContext, outcome: Outcome, decision: Decision, ending: Ending
         is_continuable = cause not in (Cause.DIFFERENT_JOB, Cause.BAD_CHECKPOINT)
         if is_continuable and (latest := own(run.vault.latest_good())):
             how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
-            lines.append(f"{how} continues from {shown_save(*latest)}")
+            verb = "continues from" if run.journal.catch_up() else "may not know of"
+            lines.append(f"{how} {verb} {shown_save(*latest)}")
         run.vault.release_spare_twins()
     run.journal.append(records.LaunchEnded(cause))
     if lines and run.nodes.speaks:

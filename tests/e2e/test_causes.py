@@ -141,6 +141,26 @@ for step in range(1, 9):
     assert "the same command continues from disk/step_2" in run.said
 
 
+def test_the_journal_goes_on_when_something_else_has_filled_its_disk(tmp_path):
+    script = """
+import os
+from pathlib import Path
+from safelaunch.journal import Journal, read_history
+from safelaunch.policy.records import LaunchEnded
+path = Path("disk/journal.jsonl")
+journal = Journal(path, os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), exit)
+journal.append(LaunchEnded("before"))
+assert os.system("cat /dev/zero > disk/filler")
+for number in range(200):
+    journal.append(LaunchEnded(str(number)))
+print(read_history(path).outcome)
+"""
+    mount = "mkdir disk && mount -t tmpfs -o size=1m none disk"
+    run = harness.run(in_private_mounts(mount, "python", "-c", script), tmp_path).ok()
+    assert "No space left on device" in run.stderr
+    assert run.stdout == "199\n"
+
+
 def in_small_shm(folder, script):
     mount = "mount -t tmpfs -o size=40m none /dev/shm"
     return harness.Running(

@@ -1,4 +1,6 @@
 import os
+import resource
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -9,6 +11,16 @@ from safelaunch.policy import continuation, records
 from safelaunch.policy.history import History
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "journal-format-1.jsonl"
+
+
+@contextmanager
+def files_limited_to(size_bytes):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_format_1_opens_whole():
@@ -76,6 +88,19 @@ def test_a_full_disk_costs_only_the_file(tmp_path):
     journal.close()
     assert journal.history.outcome == "success"
     assert "No space left on device" in said[0]
+
+
+def test_what_the_disk_refused_is_written_once_it_has_room(tmp_path):
+    path, said = tmp_path / "journal.jsonl", []
+    journal = Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), said.append)
+    with files_limited_to(20):
+        journal.append(records.LaunchEnded("first"))
+        journal.append(records.LaunchEnded("second"))
+        assert not journal.catch_up()
+    journal.close()
+    found, damaged_lines = parse(path.read_bytes())
+    assert ([each.outcome for each in found], damaged_lines) == (["first", "second"], 0)
+    assert len(said) == 1
 
 
 def test_ports_addresses_and_node_ranks_are_no_part_of_a_runs_identity():

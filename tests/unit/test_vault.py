@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,10 +23,11 @@ RANKS = [SimpleNamespace(number=number, world_size=2, answer=lambda _: None) for
 class Run:
     def __init__(self, folder):
         path = folder / "state/run/journal.jsonl"
-        path.parent.mkdir(parents=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         self.said = []
         self.out = folder / "out"
-        self.journal = Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), self.said.append)
+        self.descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self.journal = Journal(path, self.descriptor, self.said.append)
         self.vault = Vault(self.journal, self.said.append)
         self.journal.append(AttemptBegan({}, [], None))
         calls = SimpleNamespace(call_of=lambda _: 0)
@@ -139,6 +141,22 @@ def test_the_twin_stays_if_the_save_would_not_fit_without_it_either(run, monkeyp
     old = run.save(4)
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 2
+
+
+def test_while_the_journal_cannot_be_written_a_later_launch_keeps_a_checkpoint(run, tmp_path):
+    known = run.save(4)
+    with open("/dev/full", "wb") as full:
+        os.dup2(full.fileno(), run.descriptor)
+    for step in (8, 12, 16):
+        shutil.rmtree(run.out / f"checkpoint-{step - 4}")
+        run.save(step)
+    assert len(list(tmp_path.glob("**/kept/*"))) == 2  # the file's newest, and ours
+    with closing((later := Run(tmp_path)).journal):
+        assert later.resume_point() == known
+        for step in (8, 12, 16):  # the last has the serial of the twin that was never recorded
+            newest = later.save(step, fill=b"b")
+        shutil.rmtree(newest)
+        assert later.resume_point() == newest
 
 
 def test_other_files_in_the_folder_that_a_loop_saves_into_stay_where_they_are(run):

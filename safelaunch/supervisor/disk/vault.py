@@ -97,6 +97,8 @@ class Vault:
         if save.serial not in history.twins and not save.is_private and history.keeps(save.path):
             path, twin = Path(save.path), self._twin_path(save)
             self._journal.append(Kept(save.serial, str(twin)))
+            if not (source or path).is_relative_to(twin.parent):
+                shelf.remove(twin.parent)  # left by a launch that could not record it
             try:
                 shelf.mirror(source or path, twin, save.files)
             except OSError as error:
@@ -116,6 +118,7 @@ class Vault:
         self.protect(save, source)
         ended = self._history.ended_calls.get(save.call)
         wanted = {save.serial, *((ended.save, ended.best_save) if ended else ())}
+        wanted.update(filter(self._journal.later_launch_may_need, self._history.saves))
         for serial in list(self._history.twins):
             if self._history.saves[serial].call == save.call and serial not in wanted:
                 self._release(serial)
@@ -197,7 +200,8 @@ class Vault:
 
     def release_spare_twins(self) -> None:
         for serial in list(self._history.twins):
-            if self._original_is_good(self._history.saves[serial]):
+            is_needed = self._journal.later_launch_may_need(serial)
+            if not is_needed and self._original_is_good(self._history.saves[serial]):
                 self._release(serial)
 
     def release_all(self, keep_rescue: bool = False) -> None:
