@@ -2,11 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 
 import pytest
 
+from safelaunch.protocol.board import BOARD_NAME, Board
 from safelaunch.sizes import MIB
 from tests import harness
 from tests.e2e.support import (
@@ -18,6 +21,7 @@ from tests.e2e.support import (
     steps_in,
     strain_job,
     undisturbed,
+    wait_until_said,
 )
 
 
@@ -112,6 +116,28 @@ def test_gpu_memory_has_remedies_of_its_own_and_one_needs_consent(tmp_path):
     assert state["train_batch_size"] == 2
 
 
+def test_an_oom_daemons_sigterm_costs_no_step(tmp_path, reference, cgroups):
+    """The daemon and the shortage are stand-ins here. The real earlyoom runs in the guest."""
+    (tmp_path / "meminfo").write_text("MemTotal: 64000000 kB\nMemAvailable: 4000000 kB\n")
+    (tmp_path / "earlyoom").symlink_to(shutil.which("cat"))
+    mount = "mount --bind meminfo /proc/meminfo"
+    command = in_private_mounts(mount, "safelaunch", *DIRECT, *strain_job())
+    with subprocess.Popen([tmp_path / "earlyoom"], stdin=subprocess.PIPE):
+        job = harness.Running(command, tmp_path, {"STRAIN": "hold=6"})
+        job.wait_for(tmp_path / "held-0")
+        (rank,) = (each for each in job.processes() if each.cmdline()[1].endswith("strain_job.py"))
+        rank.terminate()
+        with closing(Board(*job.temp.glob(f"safelaunch-*/{BOARD_NAME}"))) as board:
+            harness.wait_until(lambda: board.target, "the order to save", timeout_s=60)
+        (tmp_path / "go").touch()
+        run = job.finish().ok()
+    assert endings_in(tmp_path) == ["rescued", "success"]
+    assert "all ranks saved step 6 and stopped" in run.said
+    assert "probably came from earlyoom" in run.said
+    assert steps_in(tmp_path) == span(1, 12)
+    assert result_in(tmp_path) == reference
+
+
 def test_a_checkpoint_that_will_not_load_gives_way_to_the_one_before(tmp_path, reference):
     run = strained(tmp_path, "unloadable=8 crash=10").ok()
     assert "rank 0 could not load the checkpoint" in run.said
@@ -159,6 +185,22 @@ print(read_history(path).outcome)
     run = harness.run(in_private_mounts(mount, "python", "-c", script), tmp_path).ok()
     assert "No space left on device" in run.stderr
     assert run.stdout == "199\n"
+
+
+def test_a_checkpoint_that_the_journal_could_not_record_is_not_promised(tmp_path):
+    script = """
+import accelerate, glob, os, resource, torch
+accelerator = accelerate.Accelerator(cpu=True)
+accelerator.prepare(torch.nn.Linear(1, 1))
+accelerator.save_state("step_1")
+size_bytes = os.path.getsize(*glob.glob(".safelaunch/runs/*/journal.jsonl"))
+resource.prlimit(os.getppid(), resource.RLIMIT_FSIZE, (size_bytes, size_bytes))
+accelerator.save_state("step_2")
+exit(1)
+"""
+    run = harness.safelaunch([*DIRECT, "-c", script], tmp_path)
+    assert "cannot write the journal" in run.said
+    assert "--resume may not know of step_2" in run.said
 
 
 def in_small_shm(folder, script):
@@ -255,7 +297,9 @@ def test_the_users_own_remedy_may_change_the_training(tmp_path):
     assert "may not be exact: per_device_train_batch_size was 2 and is now 1" in run.said
 
 
-def test_ram_that_another_program_took_is_waited_for(tmp_path, cgroups):
+@contextmanager
+def crowded_out(folder, *flags):
+    """A job that has lost its RAM to a neighbour, which keeps it until the block ends."""
     script = """
 import os, time
 if not os.path.exists("began"):
@@ -265,21 +309,31 @@ if not os.path.exists("began"):
     time.sleep(1)
 held = [(b"x" * 2**20, time.sleep(0.002)) for _ in range(500)]
 """
-    job = harness.start_safelaunch([*DIRECT, "-c", script], tmp_path, limit_bytes=800 * MIB)
-    job.wait_for(tmp_path / "began")
+    job = harness.start_safelaunch([*flags, *DIRECT, "-c", script], folder, limit_bytes=800 * MIB)
+    job.wait_for(folder / "began")
     hog = "held = b'x' * (350 << 20); open('taken', 'w'); input()"
     with subprocess.Popen(
         [sys.executable, "-c", hog],
-        cwd=tmp_path,
+        cwd=folder,
         stdin=subprocess.PIPE,
         preexec_fn=job.enter_cgroup,
     ) as neighbour:
-        harness.wait_until(
-            lambda: "another program took" in job.stderr() or job.process.poll() is not None,
-            "the wait",
-        )
-        assert len(harness.journal_records(tmp_path, "attempt_began")) == 1
+        wait_until_said(job, "another program took")
+        yield job
         neighbour.communicate(b"\n")
+
+
+def test_ram_that_another_program_took_is_waited_for(tmp_path, cgroups):
+    with crowded_out(tmp_path) as job:
+        assert len(harness.journal_records(tmp_path, "attempt_began")) == 1
     run = job.finish().ok()
     assert endings_in(tmp_path) == ["out_of_memory", "success"]
     assert "attempt 2 starts from the beginning\n" in run.said
+
+
+def test_the_wait_for_ram_is_bounded(tmp_path, cgroups):
+    with crowded_out(tmp_path, "--memory-wait", 1) as job:
+        job.process.wait(harness.TIMEOUT_S)
+    run = job.finish()
+    assert (run.status, set(endings_in(tmp_path))) == (137, {"out_of_memory"})
+    assert "the RAM has not come back" in run.said

@@ -72,3 +72,19 @@ if stream.num_workers > 1:
         ["131072", False, 2],
         ["131072", False, 1],
     ]
+
+
+def test_a_loader_stops_pinning(tmp_path):
+    """With no GPU here, the script says that it has one while its loader starts."""
+    script = """
+import torch
+from unittest import mock
+loader = torch.utils.data.DataLoader([0], pin_memory=True)
+with mock.patch("torch.cuda.is_initialized", return_value=True):
+    list(loader)
+if loader.pin_memory:
+    raise MemoryError
+"""
+    run = harness.safelaunch([*DIRECT, "-c", script], tmp_path).ok()
+    assert endings_in(tmp_path) == ["out_of_memory", "success"]
+    assert "not pinning the loaders' batches" in run.said

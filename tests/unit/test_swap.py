@@ -5,6 +5,8 @@ from itertools import accumulate
 
 import pytest
 
+from safelaunch.errors import UsageError
+from safelaunch.host.swap_file import check_place
 from safelaunch.job.command import Command
 from safelaunch.job.read import read_job
 from safelaunch.policy.budget import Budget
@@ -137,3 +139,9 @@ def test_only_steady_paging_counts(swapped_mib, pages_by_second, is_living_there
     totals = enumerate(accumulate(pages_by_second))
     samples = [PagingSample(second, swapped_mib * MIB, total) for second, total in totals]
     assert lives_in_swap(samples) == is_living_there
+
+
+def test_only_root_may_ask_for_a_swap_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.geteuid", lambda: 1000)
+    with pytest.raises(UsageError, match="only root may add swap"):
+        check_place(tmp_path / "swap", GIB)
