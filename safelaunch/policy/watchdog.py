@@ -60,6 +60,15 @@ def guess_save_s(state_bytes: int) -> float:
     return state_bytes / _SLOW_DISK_BYTES_PER_S
 
 
+def headroom_under_spike_bytes(before_bytes: int, at_start_bytes: int, now_bytes: int) -> int:
+    """The level that a save's or an evaluation's spike stands on.
+
+    The sample before it is from somewhere in the step, so the one at its start counts. That one
+    may come late and hold part of the spike, which shows when the earlier level comes back.
+    """
+    return max(at_start_bytes, min(before_bytes, now_bytes))
+
+
 def _room_bytes(outlook: Outlook, spike_bytes: int) -> float:
     """How much more may leak before a step, or a spike of this size, meets the limit."""
     margin = outlook.limit_bytes * _MOST_MARGIN_SHARE

@@ -112,7 +112,8 @@ class Strain(transformers.TrainerCallback):
             cycle = [b"x" * strain["garbage"] * MIB]
             cycle.append(cycle)
         if "teeth" in strain:  # up to 95%, three times over, and then level there
-            fill_to(0.95 if step > 30 else 0.86 + 0.01 * ((step - 1) % 10))
+            # A steeper tooth is rightly rescued when a busy disk has made a save slow.
+            fill_to(0.95 if step > 30 else 0.914 + 0.004 * ((step - 1) % 10))
         if strain.get("hold") == step:
             wait_for_the_test()
         if once("crash", step):

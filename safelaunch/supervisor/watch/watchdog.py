@@ -32,6 +32,16 @@ class Spikes:
     save_s: float | None = None
 
 
+@dataclass
+class _Spike:
+    """A save or an evaluation that is under way."""
+
+    phase: str
+    before: Reading
+    start: Reading
+    low_bytes: int
+
+
 class Watchdog:
     def __init__(self, spikes: Spikes, pulse: Pulse, group: Cgroup | None, first: Reading) -> None:
         self.spikes = spikes
@@ -48,7 +58,7 @@ class Watchdog:
         self._lows = [first.headroom_bytes] * 2  # of the last step, and of this one
         self._rest_bytes = first.headroom_bytes
         self._best_rest_bytes = 0
-        self._spike: tuple[str, float, int] | None = None  # its phase, start, and headroom before
+        self._spike: _Spike | None = None
         self._refaulted_before: int | None = None
         self._relieved: tuple[int, int] | None = None  # at which boundary, and with what headroom
 
@@ -67,17 +77,25 @@ class Watchdog:
             self._follow_steps(max(rank.boundaries for rank in ranks))
 
     def _follow_spike(self, phase: str | None, before: Reading) -> None:
-        now, spikes = self._now, self.spikes
-        if self._spike and self._spike[0] != phase:
-            if self._spike[0] == Phase.SAVE:
-                spikes.save_s = now.time_s - self._spike[1]
-            self._step_began_s += now.time_s - self._spike[1]
+        now = self._now
+        if (ended := self._spike) and ended.phase != phase:
+            self._measure(ended)
+            if ended.phase == Phase.SAVE:
+                self.spikes.save_s = now.time_s - ended.start.time_s
+            self._step_began_s += now.time_s - ended.start.time_s
             self._spike = None
         if phase is None:
             return
-        self._spike = self._spike or (phase, now.time_s, before.headroom_bytes)
-        size_bytes = self._spike[2] - now.headroom_bytes
-        if phase == Phase.SAVE:
+        self._spike = spike = self._spike or _Spike(phase, before, now, now.headroom_bytes)
+        spike.low_bytes = min(spike.low_bytes, now.headroom_bytes)
+        self._measure(spike)
+
+    def _measure(self, spike: _Spike) -> None:
+        base_bytes = watchdog.headroom_under_spike_bytes(
+            spike.before.headroom_bytes, spike.start.headroom_bytes, self._now.headroom_bytes
+        )
+        size_bytes, spikes = base_bytes - spike.low_bytes, self.spikes
+        if spike.phase == Phase.SAVE:
             spikes.save_bytes = max(spikes.save_bytes or 0, size_bytes)
         else:
             spikes.evaluation_bytes = max(spikes.evaluation_bytes, size_bytes)
@@ -104,7 +122,7 @@ class Watchdog:
         every_s = watchdog.sample_every_s(
             now.headroom_bytes, now.limit.bytes, self._rise_bytes_per_s
         )
-        is_brief_spike = self._spike and now.time_s - self._spike[1] < 1
+        is_brief_spike = self._spike and now.time_s - self._spike.start.time_s < 1
         if not self._is_training:  # a start or an end should be noticed at once
             every_s = min(every_s, _SAMPLE_OUTSIDE_TRAINING_S)
         return min(every_s, _SPIKE_SAMPLE_S) if is_brief_spike else every_s
