@@ -10,6 +10,8 @@ PINS_examples := accelerate==1.16.0 datasets==5.2.0 evaluate==0.4.6 transformers
 PINS_no-trainer := accelerate==0.34.2 datasets==5.2.0 transformers==5.27.1
 PINS_axolotl := axolotl==0.19.0
 PINS_llamafactory := llamafactory==0.9.5
+# PyPI's torchvision needs the torch that it was built with.
+PINS_diffusers := torch==2.14.1 torchvision==0.29.1 datasets==5.2.0 diffusers==0.43.0 tensorboard
 TRAINERS := $(foreach name,examples no-trainer axolotl llamafactory,.venv-$(name)/has-trainer)
 
 export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
@@ -26,12 +28,12 @@ test-all: .venv/has-test .venv-old/has-old-stack
 	$(PYTEST)
 
 test-fast: .venv/has-test
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit tests/e2e/test_endings.py
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit --ignore tests/unit/memory/test_watchdog.py
 
 soak: .venv/has-test
 	$(BIN)/python -m tests.soak
 
-trainers: .venv/has-test $(TRAINERS) .venv-llamafactory/runs-without-cuda
+trainers: .venv/has-test $(TRAINERS) .venv-diffusers/has-trainer .venv-llamafactory/runs-without-cuda
 	$(BIN)/pytest --durations 0 tests/trainers
 
 lint: .venv/has-lint
@@ -59,6 +61,11 @@ bench: .venv/has-test
 
 $(TRAINERS): .venv-%/has-trainer: pyproject.toml .venv-%/has-torch
 	$(@D)/bin/pip install --quiet $(TORCH) $(PINS_$*) --editable .
+	touch $@
+
+.venv-diffusers/has-trainer: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PINS_diffusers) --editable .
 	touch $@
 
 # Their compiled parts need a CUDA build of torch, and training on text uses neither.

@@ -9,7 +9,10 @@ import time
 from benchmarks.verdicts import MISSED
 from tests import harness
 
-PARTS = ("recovery", "overhead", "watchdog", "loading", "engines", "nodes", "estimate")
+PARTS = (
+    "recovery", "safety", "overhead", "watchdog", "census", "loops", "loading", "evaluation",
+    "engines", "nodes", "estimate",
+)  # fmt: skip
 
 
 def misses_of(part: str) -> list[str]:

@@ -82,9 +82,9 @@ def against_plain(case: str, folder: Path) -> list[Verdict]:
         print(f"{case:<14}{way:<6}{sizes}{save_s(each):>8.2f}{save_cpu_s(each):>7.2f}", flush=True)
     verdicts = []
     for phase in ("save", "resume"):
-        plain, light = (each.peak_bytes(phase) / level_bytes(each) for each in runs.values())
-        text = f"{phase}: {light:.3f} of the level (at most {MOST_ABOVE_LEVEL}); plain {plain:.3f}"
-        verdicts.append((light <= MOST_ABOVE_LEVEL, text))
+        plain, ours = (each.peak_bytes(phase) / level_bytes(each) for each in runs.values())
+        text = f"{phase}: {ours:.3f} of the level (at most {MOST_ABOVE_LEVEL}); plain {plain:.3f}"
+        verdicts.append((ours <= MOST_ABOVE_LEVEL, text))
     resumed = level_bytes(runs["light"], FRESH_STEPS) / level_bytes(fresh)
     slowdown = save_s(runs["light"]) / save_s(runs["plain"])
     is_same = model_files(folder / "plain/final") == model_files(folder / "light/final")

@@ -1,12 +1,12 @@
 """How close `safelaunch plan` comes to real runs and to public reports, and how fast it is.
 
 python -m benchmarks.estimate              compare with the recorded runs
-python -m benchmarks.estimate --measure    run the grid again first (20 minutes, 8 GiB,
-                                           and the right to make a memory cgroup)
+python -m benchmarks.estimate --measure    run the grid again first (40 minutes, 8 GiB, two
+                                           small models from the Hub, and a memory cgroup)
+python -m benchmarks.estimate --measure W  only the runs with W in their names
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -21,35 +21,55 @@ from benchmarks.verdicts import conclude
 from safelaunch.sizes import MIB
 from tests.jobs.plan_models import LLAMA_2_7B, LLAMA_3_405B, write_llama
 
-MEDIAN_GRID_ERROR, WORST_GRID_ERROR, MEDIAN_REPORT_ERROR = 0.10, 0.25, 0.15
+MEDIAN_GRID_ERROR, WORST_GRID_ERROR, MEDIAN_REPORT_ERROR = 0.05, 0.15, 0.15
+MOST_ASKED_FOR = 1.4  # times the real peak
 TIMED_MODELS = (("7B, 1 shard", LLAMA_2_7B, 1, 0.5), ("405B, 200 shards", LLAMA_3_405B, 200, 1.0))
 
 
-def measure_grid(work: Path) -> None:
-    peaks = {}
+def measure_grid(work: Path, part_of_name: str) -> None:
+    runs = grid.read_runs()
     for point in grid.GRID:
-        print(f"running {point.name}", file=sys.stderr)
-        peaks[point.name] = grid.measure(point, work)
-    grid.RECORDED.write_text(json.dumps(peaks, indent=1) + "\n")
+        if part_of_name in point.name:
+            print(f"running {point.name}", file=sys.stderr)
+            runs[point.name] = grid.measure(point, work)
+            grid.write_runs(runs)
 
 
-def compare_with_grid(work: Path) -> bool:
-    recorded = json.loads(grid.RECORDED.read_text())
-    errors = {}
-    print(f"{'run (* held out)':<56}{'MiB':>6}{'ours':>7}{'error':>7}{'low':>7}{'high':>7}")
-    for point in grid.GRID:
-        actual, peak = max(recorded[point.name].values()), grid.estimate(point, work).peak
-        errors[point] = peak.likely / actual - 1
+def _summarise(label: str, estimates: list[grid.Estimate]) -> bool:
+    errors, ratios = [abs(x.error) for x in estimates], [x.request_ratio for x in estimates]
+    print(
+        f"{label}: {len(errors)} runs, median {median(errors):.1%}, worst {max(errors):.1%};"
+        f" --mem is {min(ratios):.2f} to {max(ratios):.2f} times the peak"
+    )
+    is_close = median(errors) <= MEDIAN_GRID_ERROR and max(errors) <= WORST_GRID_ERROR
+    return is_close and min(ratios) >= 1 and max(ratios) <= MOST_ASKED_FOR
+
+
+def compare_with_grid(work: Path) -> list[tuple[bool, str]]:
+    runs = grid.read_runs()
+    scores = {point: grid.score(point, runs[point.name], work) for point in grid.GRID}
+    print(f"{'run (* held out)':<68}{'MiB':>6}{'before':>8}{'--mem':>6}{'running':>9}{'--mem':>6}")
+    for point, x in scores.items():
         print(
-            f"{point.name + ' *' * point.held_out:<56}{actual / MIB:>6.0f}{peak.likely / MIB:>7.0f}"
-            f"{errors[point]:>+7.0%}{peak.low / MIB:>7.0f}{peak.high / MIB:>7.0f}"
+            f"{point.name + ' *' * point.held_out:<68}{x.peak_bytes / MIB:>6.0f}"
+            f"{x.before.error:>+8.1%}{x.before.request_ratio:>6.2f}"
+            f"{x.running.error:>+9.1%}{x.running.request_ratio:>6.2f}"
         )
-    met = True
-    for label, held_out in (("modelled on", {False}), ("held out", {True}), ("all", {False, True})):
-        sizes = [abs(error) for point, error in errors.items() if point.held_out in held_out]
-        print(f"{label}: {len(sizes)} runs, median {median(sizes):.1%}, worst {max(sizes):.1%}")
-        met &= median(sizes) <= MEDIAN_GRID_ERROR and max(sizes) <= WORST_GRID_ERROR
-    return met
+    held_out = [x for point, x in scores.items() if point.held_out]
+    modelled_on = [x.running for point, x in scores.items() if not point.held_out]
+    _summarise("modelled on, once running", modelled_on)
+    running = _summarise("held out, once running", [x.running for x in held_out])
+    stated = [x.before for x in held_out if x.is_length_stated]
+    before = _summarise("held out, before the launch, the rows' length stated", stated)
+    guessed = [x.before for x in held_out if not x.is_length_stated]
+    _summarise("held out, before the launch, the rows' length a guess", guessed)
+    warned = [point.name for point, x in scores.items() if x.warnings]
+    print(f"warned at 80% of their limit: {', '.join(warned) or 'none'}")
+    return [
+        (running, "the estimate once a job is running"),
+        (before, "the estimate before the launch"),
+        (not warned, "no warning for a job that has room"),
+    ]
 
 
 def compare_with_reports() -> bool:
@@ -114,13 +134,13 @@ def time_plan(work: Path) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--measure", action="store_true")
-    if parser.parse_args().measure:
+    parser.add_argument("--measure", nargs="?", const="", metavar="WORD")
+    if (part_of_name := parser.parse_args().measure) is not None:
         with tempfile.TemporaryDirectory() as work:
-            measure_grid(Path(work))
+            measure_grid(Path(work), part_of_name)
     with tempfile.TemporaryDirectory() as work:
         verdicts = [
-            (compare_with_grid(Path(work)), "the error on real runs"),
+            *compare_with_grid(Path(work)),
             (compare_with_reports(), "the error on public reports"),
             (time_plan(Path(work)), "the time that plan takes"),
         ]

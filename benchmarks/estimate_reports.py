@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from safelaunch.policy.budget import Budget
-from safelaunch.policy.estimate.forecast import PHASES, forecast
-from safelaunch.policy.estimate.terms import Span
-from safelaunch.policy.job import Engine, Job, Loading, Lora, Model, Training
-from safelaunch.policy.plan import make_plan
+from safelaunch.host.policy import Budget
+from safelaunch.job.policy import Engine, Job, Loading, Lora, Model, Training
+from safelaunch.plan.policy.forecast import PHASES, forecast
+from safelaunch.plan.policy.plan import make_plan
+from safelaunch.plan.policy.terms import Span
 
 GB = 10**9
 REPORTS = Path(__file__).parent.parent / "tests" / "data" / "ram_reports.yaml"

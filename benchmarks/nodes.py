@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.verdicts import conclude
-from safelaunch.peers.council import Council
-from safelaunch.peers.store import Endpoint, allow_many_sockets
-from safelaunch.peers.wire import Meeting
-from safelaunch.policy import agreement
-from safelaunch.policy.causes import Cause
+from safelaunch.causes import Cause
+from safelaunch.multinode.channel import Meeting
+from safelaunch.multinode.coordinator import Coordinator
+from safelaunch.multinode.policy import agreement
+from safelaunch.multinode.store import Endpoint, allow_many_sockets
 from safelaunch.sizes import KIB, MIB
 from tests import harness
 from tests.e2e.nodes import start_nodes
@@ -51,7 +51,7 @@ def restart_s(nodes):
         else:
             running = start_nodes([folder] * nodes, job)
         running[0].wait_for(folder / "starts-0")
-        stores = [x for x in running[0].processes() if "safelaunch.peers.store" in x.cmdline()]
+        stores = [x for x in running[0].processes() if "safelaunch.multinode.store" in x.cmdline()]
         store_bytes = sum(x.memory_info().rss - x.memory_info().shared for x in stores)
         for each in running:
             each.finish().ok()
@@ -86,7 +86,7 @@ def tcp_bytes():
     return total
 
 
-def one_save_and_restart(council, attempt):
+def one_save_and_restart(coordinator, attempt):
     """The rounds that a supervisor takes part in."""
     mark = (attempt, 0, 500, 0)
     for topic, offer in [
@@ -97,12 +97,12 @@ def one_save_and_restart(council, attempt):
         (mark, agreement.Written(took_part=True, shares_disk=True)),
         (mark, agreement.Verified(None)),
         (("alarm", attempt), agreement.Flag()),
-        ((attempt,), agreement.Ended(council.node, Cause.KILLED, text="rank 9 got a SIGKILL")),
+        ((attempt,), agreement.Ended(coordinator.node, Cause.KILLED, text="rank 9 got a SIGKILL")),
         (("settled", attempt), agreement.Ready()),
         ((attempt,), agreement.Newest({0: mark}, frozenset())),
         ((attempt,), agreement.Next(retry=True)),
     ]:
-        council.agree(topic, offer)
+        coordinator.agree(topic, offer)
 
 
 def traffic(nodes):
@@ -112,9 +112,9 @@ def traffic(nodes):
         Meeting("127.0.0.1", port, n, nodes, "job", "secret", [], 600) for n in range(nodes)
     ]
     lines = [SimulatedLine(meeting) for meeting in meetings]
-    councils = [Council(line, node, nodes) for node, line in enumerate(lines)]
+    councils = [Coordinator(line, node, nodes) for node, line in enumerate(lines)]
     with ThreadPoolExecutor(nodes) as pool:
-        list(pool.map(lambda council: council.agree(("met",), agreement.Ready()), councils))
+        list(pool.map(lambda coordinator: coordinator.agree(("met",), agreement.Ready()), councils))
         before_bytes, began_s = tcp_bytes(), time.monotonic()
         for attempt in range(ROUNDS):
             list(pool.map(one_save_and_restart, councils, [attempt] * nodes))

@@ -62,24 +62,33 @@ class Run:
         return [after.began_s - before.began_s for before, after in pairs]
 
 
+def steps_in(folder: Path) -> list[Step]:
+    rows = map(str.split, (folder / "clock").read_text().splitlines())
+    return [Step(int(pid), int(number), float(time_s)) for pid, number, time_s in rows]
+
+
 def run(way: str, faults: dict[str, str], limit_bytes: int | None) -> Run:
     env = faults | {"STRAIN": f"resume clock pause_ms={PAUSE_MS} {faults.get('STRAIN', '')}"}
     job = [*harness.ddp_flags(2), *strain_job(max_steps=STEPS, save_steps=SAVE_EVERY)]
     with tempfile.TemporaryDirectory() as name:
         folder, command = Path(name), ["timeout", "--signal=KILL", HUNG_AFTER_S, *WAYS[way], *job]
         result = harness.run(command, folder, env=env, limit_bytes=limit_bytes)
-        rows = map(str.split, (folder / "clock").read_text().splitlines())
-        steps = [Step(int(pid), int(number), float(time_s)) for pid, number, time_s in rows]
-        return Run(result, steps, None if result.status else result_in(folder)["weights"])
+        return Run(
+            result, steps_in(folder), None if result.status else result_in(folder)["weights"]
+        )
+
+
+def recovery_s(each: Run, calm: Run) -> float:
+    step_s = statistics.median(calm.gaps_s(across_attempts=False))
+    return statistics.median(each.gaps_s(across_attempts=True)) - step_s
 
 
 def show(schedule: str, way: str, each: Run, calm: Run) -> None:
     step_s = statistics.median(calm.gaps_s(across_attempts=False))
-    recoveries_s = [gap_s - step_s for gap_s in each.gaps_s(across_attempts=True)]
     ending = "hangs" if each.result.wall_s >= HUNG_AFTER_S else "fails"
     if each.weights:
         ending = "finishes" if each.weights == calm.weights else "differs"
-    recovery = f"{statistics.median(recoveries_s):.1f}" if recoveries_s else "-"
+    recovery = f"{recovery_s(each, calm):.1f}" if each.gaps_s(across_attempts=True) else "-"
     useful = STEPS * step_s / each.result.wall_s if each.weights else 0
     print(
         f"{schedule:<18}{way:<16}{ending:<10}{each.result.wall_s:>6.1f}{recovery:>11}"
@@ -95,7 +104,12 @@ def measure(schedule: str, calm: Run) -> list[Verdict]:
         show(schedule, way, each, calm)
     assert runs["plain"].weights is None, f"{schedule} did not strike"
     is_same = runs["safelaunch"].weights == calm.weights
-    return [(is_same, f"{schedule}: safelaunch ends with an undisturbed run's weights")]
+    verdicts = [(is_same, f"{schedule}: safelaunch ends with an undisturbed run's weights")]
+    if schedule == "two kills":
+        ours_s, peers_s = (recovery_s(runs[way], calm) for way in ("safelaunch", "--max_restarts"))
+        ratio = ours_s / peers_s
+        verdicts.append((ratio <= 1, f"back in {ratio:.2f} of --max_restarts' time, at most 1"))
+    return verdicts
 
 
 def main() -> int:

@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 
 from benchmarks.verdicts import conclude
-from safelaunch.journal import Journal
-from safelaunch.policy import records
-from safelaunch.policy.trend import Trend
+from safelaunch.journal.file import Journal
+from safelaunch.journal.policy import records
+from safelaunch.memory.policy.watchdog import Trend
 from safelaunch.sizes import GIB, KIB, MIB
 from tests import harness
 from tests.e2e.support import DIRECT, in_private_mounts, shell_loop, strain_job
@@ -37,23 +37,6 @@ for batch in torch.utils.data.DataLoader(range(10**6), num_workers=8):
     optimizer.step()
     open("training", "w").close()
     time.sleep(0.5)
-"""
-# A model of one weight, so that what we add to a step stands out from the noise of computing.
-BARE_STEPS = """
-import statistics, sys, time
-sys.path.insert(0, sys.argv[1])
-import common, torch, transformers
-times_s = []
-class Model(torch.nn.Linear):
-    def forward(self, x):
-        times_s.append(time.perf_counter())
-        return {"loss": self.weight.sum()}
-arguments = transformers.TrainingArguments(
-    "out", use_cpu=True, max_steps=2000, save_strategy="no", logging_strategy="no",
-    per_device_train_batch_size=1, disable_tqdm=True, report_to=[],
-)
-transformers.Trainer(Model(1, 1), arguments, train_dataset=[{"x": 0}] * 2000).train()
-print(statistics.quantiles((b - a for a, b in zip(times_s, times_s[1:])), n=10)[0])
 """
 
 
@@ -108,17 +91,6 @@ def step_time(label, command, strain, env=None):
     )
 
 
-def added_to_a_step():
-    def bare_step_s(command):
-        with tempfile.TemporaryDirectory() as folder:
-            run = harness.run([*command, "-c", BARE_STEPS, harness.JOBS], folder).ok()
-        return float(run.stdout.split()[-1])
-
-    pairs = [(bare_step_s(["python"]), bare_step_s(["safelaunch", *DIRECT])) for _ in range(PAIRS)]
-    plain_us, ours_us = (1e6 * min(side) for side in zip(*pairs, strict=True))
-    print(f"a bare step: {plain_us:.0f} us plain, {ours_us:.0f} us under safelaunch")
-
-
 def supervisor_share(label, wrap):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "crowd.py").write_text(CROWD)
@@ -135,7 +107,7 @@ def supervisor_share(label, wrap):
 
 
 def month():
-    """A step each 10 s, a sample each minute, a save each 10 minutes and a rescue each 2 hours."""
+    """A step each 10 s, a sample each minute, a save each 10 minutes and a stop each 2 hours."""
     files = {f"rng_state_{rank}.pth": (14_000, 1 << 60) for rank in range(8)}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "journal.jsonl")
@@ -183,7 +155,6 @@ def month():
 
 def main():
     leaking = leak()
-    added_to_a_step()
     allocator = {"MALLOC_MMAP_THRESHOLD_": 128 * KIB}
     print(step_time("the allocator remedy", ["python"], "churn=4", allocator)[1])
     ratio, text = step_time("step time under safelaunch", ["safelaunch", *DIRECT], "pause_ms=20")

@@ -10,6 +10,8 @@ state_dir: .safelaunch
 # retries: 5
 
 # grace_period: 300 # seconds to reach a save after SIGTERM
+# retry_on: any # also retry the script's own errors
+# checkpoint_every: 30m # safety checkpoints: auto, off or a time
 # stall_timeout: 1800 # restart a job that hangs for so many seconds
 # on_event: cat >> events.jsonl # gets each restart and ending as JSON
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from safelaunch.host.job_cgroup import JobCgroup
 from safelaunch.host.processes import memory_of
+from safelaunch.memory.cgroups.job import JobCgroup
 from safelaunch.sizes import MIB
 
 HERE = Path(__file__).resolve().parent

@@ -1,7 +1,10 @@
 """Expected failures. Each prints as lines on stderr, never as a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+from safelaunch.protocol.debug import log_swallowed
 
 EXIT_USAGE = 2
 EXIT_REFUSED = 78  # EX_CONFIG in sysexits.h
@@ -31,3 +34,24 @@ class RefusedError(SafelaunchError):
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
+
+
+class DifferentJobError(Exception):
+    """Ends the attempt before a step is taken, or a checkpoint is written."""
+
+    def __init__(self, text: str = "", cause: str | None = None) -> None:
+        """With a `cause`, the attempt counts as having failed of that, and may be retried."""
+        super().__init__(text)
+        self.cause = cause
+
+
+@contextmanager
+def best_effort(duty: str, say: Callable[[str], None]) -> Iterator[None]:
+    """A failure of ours must neither end a healthy job, nor keep us from our other duties."""
+    try:
+        yield
+    except (SafelaunchError, DifferentJobError):
+        raise
+    except Exception as error:
+        log_swallowed()
+        say(f"going on without {duty}: {type(error).__name__}: {error}")

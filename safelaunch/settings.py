@@ -2,22 +2,89 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, fields
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from safelaunch.causes import RETRY_ON_ANY
 from safelaunch.errors import UsageError, did_you_mean
-from safelaunch.policy.remedies.own import OwnRemedy
-from safelaunch.policy.remedies.table import SHARE_WEIGHTS, Table
-from safelaunch.remedy_settings import parse_own_remedies, parse_remedy_names
+from safelaunch.protocol.debug import log_swallowed, suppress
+from safelaunch.remedies.row import ALL_PHASES
+from safelaunch.remedies.table import REMEDIED_CAUSES, REMEDIES, SHARE_WEIGHTS, OwnRemedy, Table
 from safelaunch.sizes import GIB, parse_count, parse_size
+
+_KEYS = ("name", "args", "env", "causes", "phases")
 
 LAUNCHERS = ("accelerate", "torchrun", "deepspeed", "none")
 DEFAULT_RETRIES = 5
 DEFAULT_SETTINGS_FILE = "safelaunch.yaml"
+_SECONDS_BY_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True}
+
+
+def _among(words: list[str], known: Collection[str], what: str) -> frozenset[str]:
+    for word in words:
+        if word not in known:
+            hint = did_you_mean(word, known) or f"; they are {', '.join(sorted(known))}"
+            raise ValueError(f"{word!r} is no {what}{hint}")
+    return frozenset(words)
+
+
+def _word(value: Any) -> str:
+    if value is None or isinstance(value, dict | list) or "\0" in str(value):
+        raise ValueError(f"{value!r} is not a word")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _names(value: Any) -> list[str]:
+    words = map(_word, value) if isinstance(value, list) else _word(value).replace(",", " ").split()
+    return [word.strip().lower().replace("-", "_") for word in words]
+
+
+def parse_remedy_names(text: str) -> frozenset[str]:
+    names = _names(json.loads(text) if text.startswith("[") else text)
+    known = {row.name for row in REMEDIES}
+    return frozenset(known) if names == ["all"] else _among(names, known, "remedy")
+
+
+def _own_remedy(number: int, entry: Any) -> OwnRemedy:
+    import shlex
+
+    if not isinstance(entry, dict):
+        raise ValueError(f"entry {number} must have `args` or `env`")
+    _among(list(entry), _KEYS, "key of a remedy")
+    args, env = entry.get("args") or [], entry.get("env") or {}
+    if not isinstance(env, dict) or any("=" in name or not name for name in env):
+        raise ValueError(f"entry {number}: `env` must hold `NAME: value` lines")
+    if not (args or env):
+        raise ValueError(f"entry {number} must have `args` or `env`")
+    default = OwnRemedy("")
+    return OwnRemedy(
+        name=_word(entry.get("name") or number),
+        args=tuple(map(_word, args) if isinstance(args, list) else shlex.split(_word(args))),
+        env=tuple((_word(name), _word(value)) for name, value in env.items()),
+        causes=_among(_names(entry.get("causes") or []), REMEDIED_CAUSES, "cause with remedies")
+        or default.causes,
+        phases=_among(_names(entry.get("phases") or []), ALL_PHASES, "phase") or default.phases,
+    )
+
+
+def parse_own_remedies(text: str) -> tuple[OwnRemedy, ...]:
+    try:
+        entries = json.loads(text)
+    except ValueError:
+        log_swallowed()
+        entries = None
+    if not isinstance(entries, list):
+        raise ValueError("expected a list of remedies, each with `args` or `env`")
+    remedies = tuple(_own_remedy(number, entry) for number, entry in enumerate(entries, 1))
+    if len({each.name for each in remedies}) < len(remedies):
+        raise ValueError("two remedies have the same name")
+    return remedies
+
+
 _TRUTH |= {"0": False, "false": False, "no": False, "off": False}
 
 
@@ -53,6 +120,26 @@ def _seconds(text: str) -> float:
         if 0 <= (seconds := float(text)) < math.inf:
             return seconds
     raise ValueError(f"{text!r} is not a number of seconds")
+
+
+def _auto_off_or_duration(text: str) -> str | float:
+    if text.lower() in ("auto", *_TRUTH) and text != "1":  # YAML reads a bare `off` as false
+        return "auto" if _TRUTH.get(text.lower(), True) else "off"
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|sec|m|min|h|hr|d)", text.lower())
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not auto, off, or a time with its unit: 90s, 10m, 2h")
+    return float(match[1]) * _SECONDS_BY_UNIT[match[2][0]]
+
+
+def _exception_pattern(text: str) -> str:
+    if _text(text).lower() == RETRY_ON_ANY:
+        return RETRY_ON_ANY
+    if re.fullmatch(r"[\w.]+(, *[\w.]+)*", text):  # names, with or without their modules
+        return "|".join(re.sub(r"\..*\.", ".", each.strip()) for each in text.split(","))
+    try:
+        return re.compile(text).pattern
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{text!r} is no regular expression ({error})") from error
 
 
 def _port(text: str) -> int:
@@ -107,7 +194,14 @@ class Settings:
     retries: int | None = _setting(
         None, _count, "N", f"retries in a row without a newer checkpoint ({DEFAULT_RETRIES})"
     )
+    retry_on: str | None = _setting(
+        None, _exception_pattern, "PATTERN", "further exceptions to retry, or `any`"
+    )
+    checkpoint_every: str | float = _setting(
+        "auto", _auto_off_or_duration, "WHEN", "safety checkpoints: auto, off, 90s, 10m, 2h"
+    )
     watchdog: bool = _setting(True, _switch, "ON|OFF", "save and restart before RAM runs out (on)")
+    save_loops: bool = _setting(True, _switch, "ON|OFF", "save a hand-written loop ourselves (on)")
     grace_period: float = _setting(300, _seconds, "SECONDS", "to reach a save after SIGTERM (300)")
     stall_timeout: float | None = _setting(
         None, _seconds, "SECONDS", "restart a job that hangs so long"
@@ -146,8 +240,14 @@ class Settings:
     assume_memory: int | None = _setting(
         None, parse_size, "SIZE", "plan for this much RAM, in place of this machine's"
     )
+    debug_log: Path | None = _setting(None, _path, "FILE", "log there what we do and pass over")
     settings: Path | None = _setting(None, _path, "FILE", f"settings ({DEFAULT_SETTINGS_FILE})")
     state_dir: Path = _setting(Path(".safelaunch"), _path, "DIR", "journals (.safelaunch)")
+
+    def with_max_restarts(self, count: int) -> "Settings":
+        """The launcher's flag, which retries any failure."""
+        retries = count if self.retries is None else self.retries
+        return replace(self, retries=retries, retry_on=RETRY_ON_ANY if count else self.retry_on)
 
     @property
     def remedy_table(self) -> Table:
@@ -169,7 +269,7 @@ def _parse(name: str, text: str, origin: str) -> object:
 
 
 def _from_file(path: Path) -> dict[str, object]:
-    from safelaunch.job.documents import read_yaml
+    from safelaunch.documents import read_yaml
 
     document = read_yaml(path)
     if not isinstance(document, dict | None):

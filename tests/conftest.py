@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from safelaunch.host.cgroups import own_cgroup
+from safelaunch.memory.cgroups.reading import own_cgroup
 from tests import harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -18,8 +18,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from safelaunch.host.cgroups import read_text
-from safelaunch.host.job_cgroup import JobCgroup
+from safelaunch.host.files import read_text
+from safelaunch.memory.cgroups.job import JobCgroup
 from safelaunch.sizes import GIB
 
 ROOT = Path(__file__).parents[1]

@@ -22,6 +22,16 @@ from tests import harness
 from tests.e2e.support import DIRECT, result_in, strain_job
 
 FAULTS = ("rank", "rank", "worker", "launcher", "supervisor", "sigterm", "torn file", "full disk")
+FOREIGN_FILES = (
+    "model_{step}.safetensors",
+    "optimizer.bin",
+    "latest",
+    "epoch_{step}/model.safetensors",
+    "iter{step}/random_states_0.pkl",
+    "old/checkpoint-{step}/optimizer.pt",
+    "../out.set-aside/step_{step}/notes.txt",
+    "../out.set-aside/checkpoint-{step}/optimizer.pt",
+)
 FAULTS_PER_RUN = 10
 SAVE_EVERY_STEPS = 4
 STEPS = 30 * SAVE_EVERY_STEPS
@@ -57,7 +67,22 @@ class Run:
         self.done = Counter()
         self.torn_at = set()  # places in the list of steps where we spoiled a checkpoint
         self.said = []
+        self.planted = {}
+        self.plant()
         self.launch()
+
+    def plant(self):
+        """Files of the user's, under the names of checkpoints' parts, where no rotation reaches."""
+        out = self.folder / "disk/out"
+        for name in self.chance.sample(FOREIGN_FILES, 3):
+            path = out / name.format(step=self.chance.randrange(1, STEPS))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.planted[path] = self.chance.randbytes(100)
+            path.write_bytes(self.planted[path])
+
+    def check_planted_files(self):
+        found = {path: path.is_file() and path.read_bytes() for path in self.planted}
+        assert found == self.planted, [path for path in found if found[path] != self.planted[path]]
 
     def launch(self):
         flags = ["--state-dir", "disk/state", "--retries", 2 * FAULTS_PER_RUN]
@@ -99,7 +124,8 @@ class Run:
     def tear(self):
         self.job.process.kill()
         self.finish()
-        files = sorted(path for path in self.folder.glob("disk/out/*/*") if path.stat().st_size)
+        files = (path for path in self.folder.glob("disk/out/*/*") if path not in self.planted)
+        files = sorted(path for path in files if path.is_file() and path.stat().st_size)
         if files:
             path = self.chance.choice(files)
             os.truncate(path, self.chance.randrange(path.stat().st_size))
@@ -139,6 +165,8 @@ class Run:
                 )
                 self.launch()
             elif self.done.total() < faults and self.steps()[-1:] < [STEPS - 20]:
+                self.check_planted_files()
+                self.plant()
                 kind = self.chance.choice(FAULTS)
                 self.done[kind] += self.inject(kind)
 
@@ -166,6 +194,7 @@ def soak(trainer, faults, seed):
                 run.go(min(FAULTS_PER_RUN, faults - done.total()))
                 assert result_in(run.folder) == expected
                 run.check_no_checkpoint_was_lost()
+                run.check_planted_files()
                 assert not [*disk.glob("**/.kept-*"), *disk.glob("**/kept/*")]
             except AssertionError:
                 print(f"run {runs} of seed {seed}", run.done, run.steps(), *run.said, sep="\n")
@@ -175,7 +204,7 @@ def soak(trainer, faults, seed):
                 subprocess.run(["umount", disk], check=True)
             done += run.done
     print(
-        f"{trainer.name}: {done.total()} faults in {runs} runs, all with the right weights"
+        f"{trainer.name}: {done.total()} faults in {runs} runs, with the right weights and files"
         f"\n  {dict(done)}"
     )
 

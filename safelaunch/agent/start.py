@@ -1,49 +1,41 @@
 """Where the agent begins, from the .pth file or from sitecustomize."""
 
 import functools
-import importlib
 import os
 
-from safelaunch.agent import launcher, life, seeds, shield, stacks, workers
-from safelaunch.agent.hooks import stepping_aside
+from safelaunch.agent import hooks
+from safelaunch.agent.features import Feature, best_effort
+from safelaunch.agent.files import tracker
+from safelaunch.agent.frameworks.loop import adapter
 from safelaunch.agent.link import link, started_by_a_rank
-from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME
-
-_FEATURES = (
-    "loading",
-    "engines",
-    "facts",
-    "loaders",
-    "outputs",
-    "trainer",
-    "loop",
-    "trackers",
-    "tuning",
-    "build_locks",
-)
+from safelaunch.agent.patches import PATCHES
+from safelaunch.agent.process import life, signals, stacks, startup
+from safelaunch.protocol import RUNTIME_DIR_VARIABLE, SOCKET_NAME, debug
 
 
 @functools.cache
 def start() -> None:
     if started_by_a_rank():
-        workers.install_in_child()
+        signals.install_in_child()
         return
+    debug.log("the agent starts")  # opens the log now, and never from inside the audit hook
     runtime_folder = os.environ[RUNTIME_DIR_VARIABLE]
     welcome = link.connect(os.path.join(runtime_folder, SOCKET_NAME))
     if welcome is None:  # another node, or a process that has outlived the job
         return
-    with stepping_aside("ending the ranks with safelaunch"):
+    with best_effort("ending the ranks with safelaunch"):
         if welcome.lifeline:
             life.die_with_supervisor(welcome.lifeline)
     if welcome.is_launcher:
-        launcher.spare_the_collector()
-    life.report_endings()
-    with stepping_aside("saving on a signal"):
-        shield.install()
-        workers.install()
-    with stepping_aside("the ranks' stacks"):
+        startup.spare_the_collector()
+    life.say_goodbye_at_exit()
+    with best_effort(Feature.SIGNALS):
+        signals.install()
+    with best_effort("the ranks' stacks"):
         stacks.install(runtime_folder)
-    seeds.install(welcome.seed)
-    for feature in _FEATURES:
-        with stepping_aside(f"the agent's {feature} hooks"):
-            importlib.import_module(f"safelaunch.agent.{feature}").install()
+    if not welcome.is_launcher:
+        for folder in welcome.checkpoint_folders:
+            tracker.watch(folder)
+        tracker.file_saves_in = welcome.file_saves_in
+    adapter.install(welcome)
+    hooks.install(PATCHES)

@@ -5,14 +5,18 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from safelaunch.agent.hooks import on_import, stepping_aside, wrap
+from safelaunch.agent.features import (
+    Feature,
+    best_effort,
+)
 from safelaunch.agent.link import link
 from safelaunch.protocol.training import TrackerOpened, TrackerOpens, TrackerPlan
 
+continued: set[str] = set()  # of the trackers that would show a step twice, by accelerate's names
 _continued_mlflow_runs: dict[str, Any] = {}
 
 
-def _wandb_init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def wandb_init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     plan = link.ask(TrackerOpens("wandb"), TrackerPlan)
     # A sweep's agent and a script with its own `resume` choose the run themselves.
     chooses_itself = any(kwargs.get(name) for name in ("resume_from", "fork_from"))
@@ -24,12 +28,13 @@ def _wandb_init(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
     return run
 
 
-def _mlflow_start_run(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def mlflow_start_run(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     plan = link.ask(TrackerOpens("mlflow"), TrackerPlan)
     if plan and plan.run and not args and not kwargs.get("run_id"):
-        with stepping_aside("continuing the MLflow run"):
+        with best_effort(Feature.MLFLOW):
             run = original(**kwargs | {"run_id": plan.run})
             _continued_mlflow_runs[plan.run] = run.data.params
+            continued.add("mlflow")
             return run
     run = original(*args, **kwargs)
     if plan:
@@ -37,7 +42,7 @@ def _mlflow_start_run(original: Callable[..., Any], /, *args: Any, **kwargs: Any
     return run
 
 
-def _mlflow_log_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def mlflow_log_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """MLflow refuses a new value for a parameter, and a folder's name may have changed."""
     bound = inspect.signature(original).bind(*args, **kwargs)
     if logged := _continued_mlflow_runs.get(bound.arguments["run_id"]):
@@ -46,38 +51,22 @@ def _mlflow_log_batch(original: Callable[..., Any], /, *args: Any, **kwargs: Any
     return original(*bound.args, **bound.kwargs)
 
 
-def _mlflow_log_param(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def mlflow_log_param(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     if arguments["key"] in _continued_mlflow_runs.get(arguments["run_id"], ()):
         return arguments["value"]
     return original(*args, **kwargs)
 
 
-def _summary_writer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+def summary_writer(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     plan = link.ask(TrackerOpens("tensorboard"), TrackerPlan)
     bound = inspect.signature(original).bind(*args, **kwargs)
     if plan and plan.run:
         bound.arguments["log_dir"] = plan.run
+        continued.add("tensorboard")
         if bound.arguments.get("purge_step") is None:  # hides the steps that are done again
             bound.arguments["purge_step"] = plan.first_step
     original(*bound.args, **bound.kwargs)
     if plan:
         folder = str(args[0].get_logdir())
         link.tell(TrackerOpened(plan.key, folder if "://" in folder else os.path.abspath(folder)))
-
-
-def _hook_mlflow(mlflow: Any) -> None:
-    wrap(mlflow, "start_run", _mlflow_start_run)
-    wrap(mlflow.tracking.fluent, "start_run", _mlflow_start_run)
-    wrap(mlflow.MlflowClient, "log_batch", _mlflow_log_batch)
-    wrap(mlflow.MlflowClient, "log_param", _mlflow_log_param)
-
-
-def install() -> None:
-    def hook_writer(module: Any) -> None:
-        wrap(module.SummaryWriter, "__init__", _summary_writer)
-
-    on_import("wandb", lambda wandb: wrap(wandb, "init", _wandb_init))
-    on_import("mlflow", _hook_mlflow)
-    on_import("torch.utils.tensorboard.writer", hook_writer)
-    on_import("tensorboardX.writer", hook_writer)

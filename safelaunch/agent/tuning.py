@@ -4,13 +4,16 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
-from safelaunch.agent.hooks import on_import, stepping_aside, wrap
+from safelaunch.agent.features import (
+    Feature,
+    best_effort,
+)
 from safelaunch.agent.link import link
 from safelaunch.protocol import Phase
+from safelaunch.protocol.debug import suppress
 from safelaunch.protocol.process import Uses
 
 _MIB = 1 << 20
@@ -20,11 +23,11 @@ _DIVISOR_MARK = "_safelaunch_batch_divisor"
 _timeouts: set[timedelta] = set()  # of the process groups
 
 
-def _tuned(feature: str, tune: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
+def _tuned(feature: Feature, tune: Callable[[dict[str, Any]], None]) -> Callable[..., Any]:
     """A wrapper in which `tune` may change the call's arguments, defaults included."""
 
     def wrapper(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with stepping_aside(feature), suppress(TypeError):  # the library reports a wrong call
+        with best_effort(feature), suppress(TypeError):  # the library reports a wrong call
             signature = inspect.signature(original)
             bound = signature.bind(*args, **kwargs)
             values = {name: each.default for name, each in signature.parameters.items()}
@@ -72,17 +75,6 @@ def _tune_timeout(values: dict[str, Any]) -> None:
     link.tell(Uses({"collective_timeout_s": int(min(_timeouts).total_seconds())}))
 
 
-def _prepare_data(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    processes = kwargs.get("num_proc")
-    if not isinstance(processes, int) or processes < 2:
-        return original(*args, **kwargs)
-    kwargs["num_proc"] = min(processes, link.adjustments.get("data_processes", processes))
-    link.tell(Uses({"data_processes": kwargs["num_proc"]}))
-    result = original(*args, **kwargs)
-    link.tell(Uses({"data_processes": 0}))
-    return result
-
-
 def batch_as_written(arguments: Any) -> dict[str, int]:
     divisor = getattr(arguments, _DIVISOR_MARK, 1)
     return {
@@ -91,11 +83,9 @@ def batch_as_written(arguments: Any) -> dict[str, int]:
     }
 
 
-def _make_trainer(
-    original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any
-) -> None:
+def make_trainer(original: Callable[..., None], trainer: Any, /, *args: Any, **kwargs: Any) -> None:
     arguments: Any = args[1] if len(args) > 1 else kwargs.get("args")
-    with stepping_aside("the remedies for GPU memory"):
+    with best_effort(Feature.GPU_REMEDIES):
         # DeepSpeed's config and GRPO's generation batches have been worked out from the batch.
         is_free = arguments and not (
             getattr(arguments, "deepspeed_plugin", None)
@@ -117,37 +107,21 @@ def _make_trainer(
     original(trainer, *args, **kwargs)
 
 
-def _training_loop(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def training_loop(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if hasattr(trainer.args, _DIVISOR_MARK) and "batch_size" in kwargs:
         # A resume may have taken the size from the checkpoint.
         kwargs["batch_size"] = trainer._train_batch_size = trainer.args.train_batch_size
     return original(trainer, *args, **kwargs)
 
 
-def _save(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def save_checkpoint(
+    original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """A resume without us takes the batch size from here, and the accumulation from the script."""
     if divisor := getattr(trainer.args, _DIVISOR_MARK, None):
         trainer.state.train_batch_size = trainer.args.train_batch_size * divisor
     return original(trainer, *args, **kwargs)
 
 
-def _hook_trainer(module: Any) -> None:
-    wrap(module.Trainer, "__init__", _make_trainer)
-    wrap(module.Trainer, "_inner_training_loop", _training_loop)
-    wrap(module.Trainer, "_save_checkpoint", _save)
-
-
-def _hook_groups(module: Any) -> None:
-    for name in ("init_process_group", "new_group"):
-        wrap(module, name, _tuned("a longer collective timeout", _tune_timeout))
-
-
-def install() -> None:
-    save = _tuned("smaller shards", _tune_shards)
-    on_import(
-        "transformers.modeling_utils",
-        lambda module: wrap(module.PreTrainedModel, "save_pretrained", save),
-    )
-    on_import("transformers.trainer", _hook_trainer)
-    on_import("torch.distributed.distributed_c10d", _hook_groups)
-    on_import("datasets.arrow_dataset", lambda module: wrap(module.Dataset, "map", _prepare_data))
+save_pretrained = _tuned(Feature.SHARD_SIZE, _tune_shards)
+make_group = _tuned(Feature.COLLECTIVE_TIMEOUT, _tune_timeout)

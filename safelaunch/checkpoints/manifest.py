@@ -5,27 +5,25 @@ a run to another disk changes them.
 """
 
 import os
-import re
+import shutil
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from safelaunch.checkpoints import distributed
-from safelaunch.checkpoints.needs import names_in
-from safelaunch.checkpoints.save_state import FILE_NAME
-from safelaunch.checkpoints.verify import has_checkpoint_name, layout_of
+from safelaunch.checkpoints.layouts import distributed
+from safelaunch.checkpoints.layouts.verify import has_checkpoint_name, layout_of
+from safelaunch.protocol.debug import log_swallowed
+from safelaunch.sizes import MIB
 
+SET_ASIDE = ".set-aside"
+# Scripts rewrite small files in place, which would change a linked backup too.
+LINK_FROM_BYTES = MIB
 Manifest = dict[str, tuple[int, int]]
+Stamp = tuple[int, int, int]  # a file's inode, size and time: any write changes one
 
 _SAMPLE_BYTES = 4096
 _SAMPLES = 16
-# Scripts that save into their output folder go on writing to these.
-_LOG_LIKE = re.compile(r".*\.(log|out|err|jsonl|csv)|.*logs?\.txt|events\.out\..*|\..*\.swp")
-_SHARDED = re.compile(
-    r"latest|pytorch_model_fsdp.*|optimizer_\d+_rank\d+\.bin|(pytorch_model(_\d+)?|optimizer_\d+)/.*"
-)
-_NOT_STATE_FOLDERS = ("runs", "logs", "wandb", "mlruns", "checkpoints", ".git", ".set-aside")
+_MOST_FILES_LISTED = 20_000  # a script may save into a folder that holds a data set
 
 
 def _is_another_checkpoint(folder: Path) -> bool:
@@ -34,22 +32,35 @@ def _is_another_checkpoint(folder: Path) -> bool:
     return layout is not None and (layout is not distributed or has_checkpoint_name(folder))
 
 
-def state_files(path: Path) -> list[str]:
-    """The files that make up a checkpoint, relative to it. One that is a file is named `.`."""
+def list_files(path: Path) -> list[str]:
+    """Relative to it, and without the checkpoints inside it. One that is a file is named `.`."""
     if path.is_file():
         return ["."]
-    if Path.cwd().is_relative_to(path):  # the project's own folder: only what the engine writes
-        return sorted(filter(is_engine_file, names_in(path)))
-    found = []
+    found: list[str] = []
+    is_the_project = Path.cwd().is_relative_to(path)
     for folder, subfolders, names in os.walk(path):
+        found += [str(Path(folder, name).relative_to(path)) for name in names]
         subfolders[:] = [
             name
             for name in subfolders
-            if name not in _NOT_STATE_FOLDERS and not _is_another_checkpoint(Path(folder, name))
+            if not (is_the_project or len(found) > _MOST_FILES_LISTED or name.endswith(SET_ASIDE))
+            and not _is_another_checkpoint(Path(folder, name))
+            and not Path(folder, name, "runs", ".gitignore").exists()  # our state folder
         ]
-        relative = Path(folder).relative_to(path)
-        found += [str(relative / name) for name in names if not _LOG_LIKE.fullmatch(name)]
     return sorted(found)
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        log_swallowed()
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def stamps_in(path: Path) -> dict[str, Stamp]:
+    return {name: stamp for name in list_files(path) if (stamp := stamp_of(path / name))}
 
 
 def _identify(path: Path) -> tuple[int, int] | None:
@@ -64,30 +75,21 @@ def _identify(path: Path) -> tuple[int, int] | None:
                 checksum = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, offset), checksum)
             return size_bytes, checksum
     except OSError:
+        log_swallowed()
         return None
 
 
 def take_manifest(path: Path, names: Iterable[str] | None = None) -> Manifest:
-    names = state_files(path) if names is None else names
+    names = list_files(path) if names is None else names
     return {name: identity for name in names if (identity := _identify(path / name))}
 
 
 def file_times(path: Path) -> dict[str, float]:
-    """When each of the state files was last written."""
-    times = {}
-    for name in state_files(path):
-        with suppress(OSError):
-            times[name] = (path / name).stat().st_mtime
-    return times
+    return {name: time_ns / 1e9 for name, (_, _, time_ns) in stamps_in(path).items()}
 
 
 def written_s(path: Path) -> float:
     return max(file_times(path).values(), default=0.0)
-
-
-def is_engine_file(name: str) -> bool:
-    """Whether `save_state` writes a file of this name."""
-    return bool(FILE_NAME.fullmatch(name) or _SHARDED.fullmatch(name))
 
 
 def first_change(path: Path, manifest: Mapping[str, tuple[int, int]]) -> str | None:
@@ -109,3 +111,15 @@ def is_saved_over(path: Path, manifest: Mapping[str, tuple[int, int]], taken_s: 
     # A copy makes all files newer too, and may have cut one short.
     is_cut = [size_bytes < manifest[name][0] for name, (size_bytes, _) in changed.items()] == [True]
     return 2 * len(newer) > len(times_s) and bool(changed) and not is_cut
+
+
+def mirror(source: Path, target: Path, names: Iterable[str]) -> None:
+    """Give `target` those of the files that it lacks. Large ones take no further disk space."""
+    for name in names:
+        if os.path.lexists(target / name):
+            continue
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        if (source / name).stat().st_size < LINK_FROM_BYTES:
+            shutil.copy2(source / name, target / name)
+        else:
+            os.link(source / name, target / name)

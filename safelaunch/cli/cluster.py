@@ -9,22 +9,21 @@ from typing import TYPE_CHECKING
 
 from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
-from safelaunch.host.slurm import Controller, number_in, own_step
-from safelaunch.policy.continuation import variable_marks
-from safelaunch.policy.ending import Ending
-from safelaunch.policy.job import Job
-from safelaunch.policy.script import ScriptHints
-from safelaunch.policy.stamps import without_stamps
-from safelaunch.supervisor.nodes import Nodes
+from safelaunch.failures.policy.ending import Ending
+from safelaunch.job.policy import Job, ScriptHints
+from safelaunch.journal.policy.identity import variable_marks, without_stamps
+from safelaunch.multinode.one_node import Nodes
+from safelaunch.protocol.debug import log_swallowed
+from safelaunch.slurm.controller import Controller, number_in, own_step
 
 if TYPE_CHECKING:
-    from safelaunch.supervisor.time_limit import TimeLimit
+    from safelaunch.slurm.time_limit import TimeLimit
 
 _SLURM_ENDS_A_JOB_WITHIN_S = 10
 
 
 @dataclass(frozen=True)
-class Company:
+class NodeGroup:
     nodes: Nodes
     node: int = 0  # known even where the nodes have not met
     obstacle: str | None = None  # why they have not
@@ -39,7 +38,7 @@ class Cluster:
         self._step = own_step(os.environ)
         self._has_counted_nodes = False
         if self._step and self._controller:
-            from safelaunch.job.placement import place_by_srun
+            from safelaunch.multinode.placement import place_by_srun
 
             placed = place_by_srun(
                 request.command,
@@ -55,20 +54,21 @@ class Cluster:
             if placed.note:
                 say(placed.note)
 
-    def find_company(self, job: Job, hints: ScriptHints) -> Company:
+    def find_nodes(self, job: Job, hints: ScriptHints) -> NodeGroup:
         command, environ = self.request.command, os.environ
         if job.nodes == 1:
             allocated = number_in(environ, "SLURM_JOB_NUM_NODES")
             if allocated > 1 and "SLURM_STEP_ID" not in environ and command.launcher != "none":
                 self._say(f"this uses 1 of the job's {allocated} nodes; `srun safelaunch` uses all")
-            return Company(Nodes())
-        from safelaunch.job.placement import NoPlacementError, read_placement
-        from safelaunch.peers.meeting import NoMeetingError, meet
+            return NodeGroup(Nodes())
+        from safelaunch.multinode.meeting import NoMeetingError, meet
+        from safelaunch.multinode.placement import NoPlacementError, read_placement
 
         try:
             placement = read_placement(command, environ, Path.cwd())
         except NoPlacementError as error:
-            return Company(Nodes(), obstacle=str(error))
+            log_swallowed()
+            return NodeGroup(Nodes(), obstacle=str(error))
         variables = sorted(
             f"{x}={mark}" for x, mark in variable_marks(environ).items() if x in hints.variables
         )
@@ -89,23 +89,23 @@ class Cluster:
                     f"not launching: {error}\n--num_machines {placement.nodes} launches on all of "
                     "srun's nodes all the same, and --num_machines 1 on this one alone"
                 ) from error
-            return Company(Nodes(), placement.node, str(error))
-        return Company(nodes, placement.node)
+            return NodeGroup(Nodes(), placement.node, str(error))
+        return NodeGroup(nodes, placement.node)
 
     def time_limit(self) -> "TimeLimit | None":
         if self._controller is None:
             return None
-        from safelaunch.supervisor.time_limit import TimeLimit
+        from safelaunch.slurm.time_limit import TimeLimit
 
         return TimeLimit(self._controller, os.environ, self._say)
 
-    def requeue(self, ending: Ending, company: Company) -> None:
-        if self._controller is None or company.node:
+    def requeue(self, ending: Ending, group: NodeGroup) -> None:
+        if self._controller is None or group.node:
             return
-        from safelaunch.supervisor.requeue import Requeuer
+        from safelaunch.slurm.requeue import Requeuer
 
         # Other tasks of the same srun would be cut off in the middle of their own saves.
-        is_alone = self._step is None or self._step.tasks == company.nodes.count
+        is_alone = self._step is None or self._step.tasks == group.nodes.count
         requeuer = Requeuer(self._controller, self.request.settings, os.environ)
         if lines := requeuer.after(ending, is_whole_job=is_alone):
             self._say("\n".join(lines))

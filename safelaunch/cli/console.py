@@ -1,12 +1,10 @@
 """Our own lines on stderr, and a command's answer on stdout."""
 
 import sys
-from contextlib import suppress
 
-
-def printable(text: str) -> str:
-    """A file name or an exception's text must not drive the terminal."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+from safelaunch.protocol import debug
+from safelaunch.protocol.debug import suppress
+from safelaunch.wording import printable
 
 
 def show(text: str) -> None:
@@ -17,6 +15,7 @@ def show(text: str) -> None:
 
 def write(text: str, *, on_a_new_line: bool = False) -> None:
     """The first line is the cause; the others are indented beneath it."""
+    debug.log(text)
     first, *rest = text.split("\n")
     lines = [f"safelaunch: {first}", *(f"safelaunch:   {line}" for line in rest)]
     with suppress(OSError, AttributeError):  # a closed terminal must not end the job

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from safelaunch.cli.console import printable, show
+from safelaunch.cli.console import show
 from safelaunch.cli.parser import Parser, settings_of
+from safelaunch.doctor.policy import Finding, Machine, PatchFit, examine
 from safelaunch.errors import UsageError
-from safelaunch.policy.doctor import Finding, examine
-from safelaunch.policy.doctor_facts import Machine
+from safelaunch.wording import printable
 
 
 def _document(machine: Machine, findings: Sequence[Finding]) -> dict[str, object]:
@@ -31,6 +31,7 @@ def _document(machine: Machine, findings: Sequence[Finding]) -> dict[str, object
         "shm": shm and {"total_bytes": shm[0], "free_bytes": shm[1]},
         "slurm": machine.slurm and asdict(machine.slurm),
         "hooks": list(map(asdict, machine.hooks)),
+        "patches": list(map(asdict, machine.patches)),
         "findings": list(map(asdict, findings)),
     }
 
@@ -39,6 +40,15 @@ def _lines(findings: Sequence[Finding]) -> Iterator[str]:
     for finding in findings:
         yield f"{'ok' if finding.ok else '!!'}  {finding.topic:<13}{finding.text}"
         yield from (f"{'':<19}{fix}" for fix in finding.fixes)
+
+
+def _patch_table(patches: Sequence[PatchFit]) -> Iterator[str]:
+    if patches:
+        yield from ("", f"{'':<4}{'feature':<20}patch")
+    for each in patches:
+        note = each.problem or each.remark
+        row = f"{'!!' if each.problem else 'ok'}  {each.feature:<20}{each.module}.{each.target}"
+        yield f"{row}: {note}" if note else row
 
 
 def show_doctor(argv: Sequence[str]) -> int:
@@ -50,7 +60,7 @@ def show_doctor(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     if sys.platform != "linux":
         raise UsageError("off Linux there is nothing to examine: jobs pass straight through")
-    from safelaunch.supervisor.survey import survey
+    from safelaunch.doctor.survey import survey
 
     settings = settings_of(arguments)
     try:
@@ -61,5 +71,5 @@ def show_doctor(argv: Sequence[str]) -> int:
     if arguments.json:
         print(json.dumps(_document(machine, findings), indent=2))
     else:
-        show("\n".join(map(printable, _lines(findings))))
+        show("\n".join(map(printable, [*_lines(findings), *_patch_table(machine.patches)])))
     return 0

@@ -7,34 +7,38 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from safelaunch.cli.cluster import Cluster, Company
+from safelaunch.causes import Cause
+from safelaunch.checkpoints.handlers.guard import ResumeGuard
+from safelaunch.checkpoints.manager import CheckpointManager
+from safelaunch.checkpoints.mover import Mover
+from safelaunch.checkpoints.other_runs import OtherRunError, OtherRuns
+from safelaunch.checkpoints.outputs import Outputs
+from safelaunch.cli.cluster import Cluster, NodeGroup
 from safelaunch.cli.console import Console, write
 from safelaunch.cli.request import Request
 from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, UsageError
-from safelaunch.policy.budget import Budget
-from safelaunch.policy.causes import Cause
-from safelaunch.policy.ending import Ending, LaunchOverError
-from safelaunch.policy.events import refusal_event
-from safelaunch.policy.job import Job
-from safelaunch.policy.records import Estimated, LaunchEnded
-from safelaunch.policy.script import ScriptHints
-from safelaunch.policy.slurm import is_slurms
+from safelaunch.failures.policy.ending import Ending, LaunchOverError
+from safelaunch.host.policy import Budget, LimitKind
+from safelaunch.job.policy import Job, ScriptHints
+from safelaunch.journal.file import Journal
+from safelaunch.journal.policy.records import Estimated, LaunchEnded
+from safelaunch.journal.runs import is_live_on_several_nodes, writable_state_folder
+from safelaunch.memory.containment import Containment
+from safelaunch.memory.swap_supply import swap_hints
+from safelaunch.memory.watchdog import Spikes
+from safelaunch.multinode.one_node import Nodes
+from safelaunch.plan.planner import Planner
+from safelaunch.protocol.debug import log_swallowed
+from safelaunch.ranks.tree import ProcessTree
 from safelaunch.settings import Settings
 from safelaunch.sizes import format_size
-from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.disk.outputs import Outputs
-from safelaunch.supervisor.disk.vault import Vault
 from safelaunch.supervisor.invocation import launcher_argv
-from safelaunch.supervisor.leftovers import Runtime, sweep
-from safelaunch.supervisor.limits.containment import Containment
-from safelaunch.supervisor.limits.swap_hints import swap_hints
-from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.planning import Planner
+from safelaunch.supervisor.notifier import refusal_event
 from safelaunch.supervisor.run import Supervisor
-from safelaunch.supervisor.runs import is_live_on_several_nodes, key_of, open_run
+from safelaunch.supervisor.run_finder import RunFinder, key_of
+from safelaunch.supervisor.runtime import Runtime, sweep
 from safelaunch.supervisor.signals import Signals
-from safelaunch.supervisor.state_folder import writable_state_folder
-from safelaunch.supervisor.tree import ProcessTree
+from safelaunch.supervisor.wiring import build_attempt
 
 
 def launch(request: Request) -> int:
@@ -42,15 +46,16 @@ def launch(request: Request) -> int:
     # A missing launcher fails before anything is made.
     launcher_argv(request.command, restarts_are_ours=True)
     max_restarts = str(request.command.options.get("max_restarts"))
-    if request.settings.retries is None and max_restarts.isdecimal():
-        request = replace(request, settings=replace(request.settings, retries=int(max_restarts)))
+    if max_restarts.isdecimal():
+        request = replace(request, settings=request.settings.with_max_restarts(int(max_restarts)))
     cluster = Cluster(request, console.say)
     job, hints = cluster.request.read()
-    company = cluster.find_company(job, hints)
-    with closing(company.nodes) as nodes:
+    group = cluster.find_nodes(job, hints)
+    with closing(group.nodes) as nodes:
         try:
-            ending = _check_and_supervise(cluster, company, job, hints, console)
+            ending = _check_and_supervise(cluster, group, job, hints, console)
         except SafelaunchError as error:
+            log_swallowed()
             Signals()  # a requeue's SIGTERM must not end us
             lines = tuple(str(error).splitlines())
             ending = Ending(Cause.DIFFERENT_JOB, error.exit_status, lines)
@@ -64,7 +69,7 @@ def launch(request: Request) -> int:
                 from safelaunch.supervisor.notifier import notify
 
                 notify(command, refusal_event(request.command.script), console.say)
-        nodes.part(lambda: cluster.requeue(ending, company))
+        nodes.part(lambda: cluster.requeue(ending, group))
     return ending.exit_status
 
 
@@ -77,7 +82,7 @@ def _check(
     except RefusedError as error:
         lines = tuple("\n  ".join([str(error), *hints]).splitlines())
         ending = Ending(Cause.OUT_OF_MEMORY, error.exit_status, lines)
-        if is_slurms(budget):
+        if budget.kind is LimitKind.SLURM:
             need_bytes = max(planner.estimated_bytes_by_phase.values(), default=0)
             ending = replace(ending, shortfall_bytes=max(0, need_bytes - budget.bytes))
         raise LaunchOverError(ending) from error
@@ -92,18 +97,22 @@ def _not_launching(why: str) -> LaunchOverError:
     return LaunchOverError(Ending(Cause.NODE_LOST, EXIT_UNFINISHED, lines))
 
 
-def _stand_back(run: RunContext, obstacle: str) -> None:
+def _go_passive(journal: Journal, nodes: Nodes, obstacle: str) -> None:
     """For a job whose nodes have not met. Its launcher would start over, on top of its saves."""
-    if run.history.has_joint_checkpoint:
-        run.journal.append(LaunchEnded(Cause.NODE_LOST))
+    if journal.history.has_joint_checkpoint:
+        journal.append(LaunchEnded(Cause.NODE_LOST))
         raise _not_launching(obstacle)
-    run.stand_back(obstacle)
+    nodes.go_passive(obstacle)
+
+
+def _cannot_write(error: OSError) -> UsageError:
+    return UsageError(f"cannot write {error.filename}: {error.strerror}")
 
 
 def _check_and_supervise(
-    cluster: Cluster, company: Company, job: Job, hints: ScriptHints, console: Console
+    cluster: Cluster, group: NodeGroup, job: Job, hints: ScriptHints, console: Console
 ) -> Ending:
-    request, nodes, environ = cluster.request, company.nodes, dict(os.environ)
+    request, nodes, environ = cluster.request, group.nodes, dict(os.environ)
     settings, command = request.settings, request.command
     prefix = "" if nodes.speaks else f"node {nodes.number}: "
 
@@ -117,7 +126,7 @@ def _check_and_supervise(
         say(note)
     sweep()
     budget, cap = request.budgets()
-    state_folder = writable_state_folder(settings.state_dir, environ, say, company.node)
+    state_folder = writable_state_folder(settings.state_dir, environ, say, group.node)
     measured = request.measured_peaks(state_folder, hints)
     planner = Planner(
         job,
@@ -130,30 +139,108 @@ def _check_and_supervise(
     )
     planned = _check(planner, budget, settings, say)
 
-    if company.obstacle and is_live_on_several_nodes(
+    if group.obstacle and is_live_on_several_nodes(
         state_folder, key_of(command, settings, environ)
     ):
         # A new run beside it would hide it from every later launch.
-        raise _not_launching(f"{company.obstacle}\nthe last launch of this command has yet to end")
+        raise _not_launching(f"{group.obstacle}\nthe last launch of this command has yet to end")
 
+    named = (str(each) for each in (job.output_dir, settings.checkpoint_dir) if each)
+    folders = [os.path.realpath(each) for each in named]
+    finder = RunFinder(
+        state_folder,
+        command,
+        settings,
+        hints,
+        environ,
+        say,
+        output_folder=next(iter(folders), None),
+        can_begin_again=job.nodes == 1,
+    )
     signals = Signals()
     with ExitStack() as stack:
+
+        def open_run() -> Journal:
+            try:
+                journal = journals.enter_context(closing(nodes.open_run(finder.open_run)))
+            except OSError as error:
+                raise _cannot_write(error) from error
+            if peaks_bytes := planner.estimated_bytes_by_phase:
+                journal.append(Estimated(peaks_bytes))
+            if settings.on_event and nodes.number == 0:
+                from safelaunch.supervisor.notifier import Notifier
+
+                journals.enter_context(closing(Notifier(settings.on_event, journal, say)))
+            return journal
+
+        def supervise(journal: Journal) -> Ending:
+            manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
+            others = OtherRuns(journal, finder.belongs, say)
+            nodes.attach(journal, manager, settings, say)
+            if group.obstacle:
+                _go_passive(journal, nodes, group.obstacle)
+            for folder in folders:
+                outputs.note(Path(folder))
+                others.check_folder(folder)
+            guard = ResumeGuard(
+                journal,
+                manager,
+                outputs,
+                others,
+                hints,
+                nodes,
+                say,
+                settings.resume,
+                settings.checkpoint_every != "off",
+                settings.save_loops,
+            )
+            build = partial(
+                build_attempt,
+                settings=settings,
+                hints=hints,
+                journal=journal,
+                manager=manager,
+                guard=guard,
+                nodes=nodes,
+                runtime=runtime,
+                tree=tree,
+                signals=signals,
+                containment=containment,
+                planner=planner,
+                spikes=Spikes(),
+                time_limit=time_limit,
+                say=say,
+                report=report,
+            )
+            supervisor = Supervisor(
+                command,
+                environ,
+                settings,
+                hints,
+                journal,
+                manager,
+                outputs,
+                nodes,
+                containment,
+                planner,
+                runtime.folder,
+                signals,
+                build,
+                say,
+                report,
+            )
+            return supervisor.supervise(planned)
+
+        journals = stack.enter_context(ExitStack())
+        journal = open_run()
         try:
-            opener = partial(open_run, state_folder, command, settings, hints, environ, say)
-            journal = stack.enter_context(closing(nodes.open_run(opener)))
             runtime = stack.enter_context(closing(Runtime()))
         except OSError as error:
-            raise UsageError(f"cannot write {error.filename}: {error.strerror}") from error
-        if peaks_bytes := planner.estimated_bytes_by_phase:
-            journal.append(Estimated(peaks_bytes))
-        if settings.on_event and nodes.number == 0:
-            from safelaunch.supervisor.notifier import Notifier
-
-            stack.enter_context(closing(Notifier(settings.on_event, journal, say)))
+            raise _cannot_write(error) from error
         containment = stack.enter_context(
             closing(Containment(runtime.name, budget, cap, settings, environ, say, planner.spike))
         )
-        if time_limit := cluster.time_limit() if company.node == 0 else None:
+        if time_limit := cluster.time_limit() if group.node == 0 else None:
             stack.enter_context(closing(time_limit))
         tree = ProcessTree()
         if nodes.speaks:
@@ -161,12 +248,12 @@ def _check_and_supervise(
                 f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "
                 f"and {containment.summary}\nestimate: {planner.summary}"
             )
-        outputs = Outputs(journal, say)
-        if job.output_dir:
-            outputs.note(Path(os.path.realpath(job.output_dir)))
-        run = RunContext(settings, hints, journal, Vault(journal, say), outputs, say, report, nodes)
-        nodes.attach(run)
-        if company.obstacle:
-            _stand_back(run, company.obstacle)
-        machinery = Machinery(runtime, tree, signals, containment, planner, time_limit)
-        return Supervisor(run, machinery, command, environ).supervise(planned)
+        try:
+            return supervise(journal)
+        except OtherRunError as error:
+            log_swallowed()
+            finder.run_name = error.run_name
+        say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
+        Mover(journal).discard_run()
+        journals.close()
+        return supervise(open_run())

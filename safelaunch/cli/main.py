@@ -42,7 +42,7 @@ def _launch(argv: Sequence[str]) -> int:
 
     request = read_request(argv)
     if request.settings.swap_file:
-        from safelaunch.supervisor.limits.swap_file import check_swap_file
+        from safelaunch.memory.swap import check_swap_file
 
         check_swap_file(request.settings)  # before the launch is in any journal
     return launch(request)

@@ -5,6 +5,7 @@ import os
 from typing import NoReturn
 
 from safelaunch.errors import UsageError
+from safelaunch.protocol.debug import DEBUG_LOG_VARIABLE
 from safelaunch.settings import Settings, resolve_settings
 
 
@@ -20,7 +21,18 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; `{self.prog} --help` shows the usage")
 
 
+def start_debug_log(settings: Settings) -> None:
+    """Through the environment, which takes it to the job's agents too."""
+    if path := settings.debug_log:
+        try:
+            path.open("a").close()
+        except OSError as error:
+            raise UsageError(f"--debug-log: cannot write {path}: {error.strerror}") from error
+        os.environ[DEBUG_LOG_VARIABLE] = str(path.absolute())
+
+
 def settings_of(arguments: argparse.Namespace) -> Settings:
     given = {name: getattr(arguments, name, None) for name in ("state_dir", "settings")}
-    flags = {name: value for name, value in given.items() if value is not None}
-    return resolve_settings(flags, os.environ)
+    settings = resolve_settings({name: x for name, x in given.items() if x is not None}, os.environ)
+    start_debug_log(settings)
+    return settings

@@ -5,21 +5,18 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 
 from safelaunch.cli.console import show
-from safelaunch.cli.plan_text import plan_lines
 from safelaunch.cli.request import read_request
 from safelaunch.errors import EXIT_REFUSED
-from safelaunch.policy.budget import Budget
-from safelaunch.policy.estimate.advice import space_warnings
-from safelaunch.policy.estimate.amounts import load_dtype, trainable_parameters
-from safelaunch.policy.estimate.forecast import Forecast, Measured
-from safelaunch.policy.estimate.terms import Span
-from safelaunch.policy.job import Job
-from safelaunch.policy.plan import Plan, make_plan, ways_out
-from safelaunch.policy.remedies.table import describe
-from safelaunch.policy.swap import Spike
-from safelaunch.policy.swap_forecast import foreseen_spike
-from safelaunch.sizes import GIB
-from safelaunch.supervisor.limits.swap_hints import swap_hints
+from safelaunch.host.policy import Budget
+from safelaunch.job.policy import Job
+from safelaunch.memory.policy.swap import Spike
+from safelaunch.memory.swap_supply import swap_hints
+from safelaunch.plan.policy.advice import not_found, space_warnings
+from safelaunch.plan.policy.amounts import load_dtype, trainable_parameters
+from safelaunch.plan.policy.forecast import Forecast, Measured, Verdict
+from safelaunch.plan.policy.plan import Plan, foreseen_spike, make_plan, ways_out
+from safelaunch.plan.policy.terms import Span
+from safelaunch.plan.text import plan_lines
 
 
 def _bounds(size: Span) -> dict[str, int]:
@@ -40,6 +37,8 @@ def _forecast_document(forecast: Forecast, budget: Budget) -> dict[str, object]:
         "phases": {
             name: {
                 **_bounds(phase.size),
+                "need_bytes": phase.need_bytes,
+                "verdict": phase.verdict(budget.bytes),
                 "basis": phase.basis,
                 "counts_towards_peak": phase.counts,
                 "terms": [{"name": term.name, **_bounds(term.size)} for term in phase.terms],
@@ -51,7 +50,7 @@ def _forecast_document(forecast: Forecast, budget: Budget) -> dict[str, object]:
 
 def plan_document(plan: Plan) -> dict[str, object]:
     job, model = plan.job, plan.job.model
-    exceeds = plan.adjusted.verdict(plan.budget.bytes) == "exceeds"
+    exceeds = plan.verdict == Verdict.EXCEEDS
     return {
         "schema": 1,
         "budget": {"bytes": plan.budget.bytes, "source": plan.budget.source},
@@ -73,11 +72,11 @@ def plan_document(plan: Plan) -> dict[str, object]:
         },
         "as_launched": _forecast_document(plan.as_launched, plan.budget),
         "adjusted": _forecast_document(plan.adjusted, plan.budget),
-        "changes": describe(plan.adjustments),
+        "changes": plan.changes,
         "refused": plan.refuses,
-        "request_bytes": plan.request_gib and plan.request_gib * GIB,
+        "request_bytes": plan.request_bytes,
         "would_fit": ways_out(plan) if exceeds else [],
-        "not_found": list(job.guesses),
+        "not_found": not_found(job),
         "warnings": [*job.notes, *space_warnings(job)],
     }
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from safelaunch.cli.console import show
 from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import UsageError
-from safelaunch.policy.summary.run import summarize
 from safelaunch.report.document import as_document
 from safelaunch.report.journals import find_run, read_run
 from safelaunch.report.page import DOCTYPE, as_page
-from safelaunch.report.terminal import as_text
+from safelaunch.report.policy.run import summarize
+from safelaunch.report.words import as_text
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -6,23 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from safelaunch.host.budget import machine_budget
+from safelaunch.cli.parser import start_debug_log
+from safelaunch.host.policy import Budget, user_cap
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import load_flag_table
 from safelaunch.job.installed import free_bytes
+from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.job.read import read_job
-from safelaunch.job.script_file import check_script_exists
+from safelaunch.job.script_file import check_script_exists, load_script
 from safelaunch.job.script_hints import read_hints
 from safelaunch.job.split import split_command
-from safelaunch.journal import JOURNAL_NAME, read_history
-from safelaunch.policy.budget import Budget, user_cap
-from safelaunch.policy.estimate.forecast import Measured
-from safelaunch.policy.job import Job
-from safelaunch.policy.learned import learned_peaks
-from safelaunch.policy.script import ScriptHints
+from safelaunch.journal.file import JOURNAL_NAME, read_history
+from safelaunch.journal.runs import run_folders
+from safelaunch.memory.budget import machine_budget
+from safelaunch.plan.policy.forecast import Measured
+from safelaunch.plan.policy.learning import learned_peaks, with_shape
 from safelaunch.settings import Settings, resolve_settings
-from safelaunch.supervisor.runs import key_of
-from safelaunch.supervisor.state_folder import run_folders
+from safelaunch.supervisor.run_finder import key_of
 
 _RUNS_LEARNED_FROM = 5
 
@@ -53,13 +53,16 @@ class Request:
         return min(most_bytes, swap) if isinstance(swap, int) else most_bytes
 
     def read(self) -> tuple[Job, ScriptHints]:
+        script_file = load_script(self.command, Path.cwd())
         job = read_job(
-            self.command, environ=os.environ, cwd=Path.cwd(), parameters=self.settings.params
+            self.command,
+            environ=os.environ,
+            cwd=Path.cwd(),
+            parameters=self.settings.params,
+            script_file=script_file,
         )
-        hints = read_hints(self.command, self.settings.resume_flag)
-        # One command may run another model, or on other ranks, whose peaks would mislead.
-        shape = f"{job.model.parameters if job.model else 0}x{job.local_ranks}x{job.nodes}"
-        return job, replace(hints, config_digest=f"{hints.config_digest}-{shape}")
+        hints = read_hints(self.command, script_file, self.settings.resume_flag)
+        return job, replace(hints, config_digest=with_shape(hints.config_digest, job))
 
     def measured_peaks(self, state_folder: Path, hints: ScriptHints) -> list[Measured]:
         """What earlier attempts of this command, script and config have measured, oldest first."""
@@ -82,5 +85,6 @@ def read_request(argv: Sequence[str], switches: Sequence[str] = ()) -> Request:
         switches=switches,
     )
     settings = settings_from(flags)
+    start_debug_log(settings)
     check_script_exists(command)
     return Request(settings, command, frozenset(flags) & frozenset(switches))

@@ -6,16 +6,19 @@ file, the launcher's flags, accelerate's config file, the environment.
 
 import base64
 import os
-from contextlib import suppress
+import re
 from dataclasses import replace
 from pathlib import Path
 
-from safelaunch.job.documents import as_mapping, parse_hjson, read_text
+from safelaunch.documents import as_mapping, parse_hjson, read_bytes
 from safelaunch.job.options import Options, normal_key
-from safelaunch.policy.job import Engine
+from safelaunch.job.policy import Engine
+from safelaunch.protocol.debug import suppress
 
 _DEVICES = ("none", "cpu", "nvme", "no")
 _ZERO = "zero_optimization."
+_ACCELERATE_DEFAULT_STAGE = 2  # DeepSpeed's own is 0
+_PRESET = re.compile(r"zero[0-3](_offload)?")  # ms-swift's names for the files that it ships
 _OFF = ("no", "none", "false", "null")
 
 
@@ -32,14 +35,14 @@ def _json_setting(value: object, name: str, cwd: Path, problems: list[str]) -> O
         if text.startswith("{"):
             return options.add(as_mapping(parse_hjson(text, name), name), name)
     path = cwd / text
-    return options.add(as_mapping(parse_hjson(read_text(path), str(path)), path), path)
+    return options.add(as_mapping(parse_hjson(read_bytes(path), str(path)), path), path)
 
 
 def _device(options: Options, key: str) -> str | None:
     return options.choice(key, among=_DEVICES)
 
 
-def _deepspeed(config: Options, flags: Options, source: str) -> Engine:
+def _deepspeed(config: Options, flags: Options, source: str, default_stage: int = 0) -> Engine:
     """The launcher's flags only fill in what the file leaves at "auto"."""
 
     def offload(section: str, *legacy_keys: str) -> str | None:
@@ -53,10 +56,10 @@ def _deepspeed(config: Options, flags: Options, source: str) -> Engine:
         return default if value is None or value < 0 else int(value)
 
     stage = config.count(_ZERO + "stage")
-    if stage is None and (config.raw(_ZERO + "stage") or not config.origin("zero_optimization")):
+    if stage is None and (config.raw(_ZERO + "stage") or not config.has("zero_optimization")):
         stage = flags.count("zero_stage")
-    if stage is None:  # accelerate's default; DeepSpeed's own is 0
-        stage = 2 if source == flags.origin("engine") or config.raw(_ZERO + "stage") else 0
+    if stage is None:
+        stage = _ACCELERATE_DEFAULT_STAGE if config.raw(_ZERO + "stage") else default_stage
     if stage > 3:
         config.reject(_ZERO + "stage", expected="0, 1, 2 or 3")
         flags.reject("zero_stage", expected="0, 1, 2 or 3")
@@ -133,6 +136,8 @@ def read_engine(
     problems = trainer.problems
     key = "deepspeed_config" if trainer.raw("deepspeed") in (None, True) else "deepspeed"
     if (config := trainer.raw(key)) and trainer.word(key) not in _OFF:
+        if _PRESET.fullmatch(str(config)) and not os.path.exists(cwd / str(config)):
+            return Engine()  # and the name is a sign of one
         source = trainer.origin(key)
         options = _json_setting(config, source, cwd, problems)
         engine = _deepspeed(options, Options([]), source)
@@ -143,9 +148,11 @@ def read_engine(
         source = launcher.origin("engine")
         config = launcher.raw("deepspeed_config_file")
         if config is None or launcher.word("deepspeed_config_file") in _OFF:
-            return _deepspeed(Options(problems), launcher, source)
-        source = config if isinstance(config, str) else source
-        return _deepspeed(_json_setting(config, source, cwd, problems), launcher, source)
+            return _deepspeed(Options(problems), launcher, source, _ACCELERATE_DEFAULT_STAGE)
+        if isinstance(config, str):
+            return _deepspeed(_json_setting(config, config, cwd, problems), launcher, config)
+        options = _json_setting(config, source, cwd, problems)
+        return _deepspeed(options, launcher, source, _ACCELERATE_DEFAULT_STAGE)
     asks_for_fsdp = trainer.raw("fsdp") and trainer.word("fsdp") not in _OFF
     # axolotl needs only the section.
     asks_for_fsdp = asks_for_fsdp or (trainer.raw("base_model") and trainer.raw("fsdp_config"))

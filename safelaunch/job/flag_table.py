@@ -8,12 +8,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safelaunch.errors import UsageError
+from safelaunch.protocol.debug import suppress
 
 _PROBE_TIMEOUT_S = 600  # importing torch from a cold network file system takes minutes
 

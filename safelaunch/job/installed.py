@@ -4,10 +4,11 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-_RECORD = re.compile(r"(accelerate|deepspeed|torch|transformers)-(\d+(?:\.\d+)*).*\.dist-info")
+from safelaunch.protocol.debug import suppress
+
+_RECORD = re.compile(r"(accelerate|deepspeed|torch|transformers|trl)-(\d+(?:\.\d+)*).*\.dist-info")
 _DEVICE_FILES = ("nvidia[0-9]*", "accel/accel[0-9]*", "davinci[0-9]*")
 
 
@@ -19,6 +20,11 @@ def library_versions() -> dict[str, tuple[int, ...]]:
             for record in filter(None, map(_RECORD.fullmatch, os.listdir(folder or "."))):
                 versions.setdefault(record[1], tuple(map(int, record[2].split("."))))
     return versions
+
+
+def packaged_file(name: str) -> Path | None:
+    """Such as `trl/accelerate_configs/zero3.yaml`."""
+    return next(filter(os.path.isfile, (Path(folder, name) for folder in sys.path)), None)
 
 
 def device_count(environ: Mapping[str, str]) -> int:

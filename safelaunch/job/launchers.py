@@ -1,22 +1,31 @@
 """How many ranks a launcher starts on this node, and the settings that it hands to them."""
 
+import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from safelaunch.documents import LimitError, as_mapping, read_json, read_text, read_yaml
 from safelaunch.errors import UsageError
 from safelaunch.job.command import Command
-from safelaunch.job.documents import LimitError, as_mapping, read_json, read_text, read_yaml
-from safelaunch.job.installed import device_count, huggingface_home
-from safelaunch.job.options import Options, normal_key
+from safelaunch.job.installed import device_count, huggingface_home, packaged_file
+from safelaunch.job.options import (
+    Options,
+    normal_key,
+    read_trainer_config,
+    split_arguments,
+    trainer_config_path,
+)
+from safelaunch.protocol.debug import log_swallowed, suppress
 
 _ENGINE_BY_TYPE = {"deepspeed": "deepspeed", "fsdp": "fsdp"}
 _DISTRIBUTING_FLAGS = ("multi_gpu", "tpu", "use_deepspeed", "use_fsdp", "use_megatron_lm")
 # What `accelerate launch` exports when neither a flag nor its config file says otherwise.
 _FSDP_DEFAULTS = {"fsdp_cpu_ram_efficient_loading": True, "fsdp_offload_params": False}
 _LLAMA_FACTORY = ("llamafactory-cli", "lmf")
+# With one of these, TRL launches through accelerate.
+_ACCELERATE_FLAGS = ("accelerate_config", "num_processes", "num_machines", *_DISTRIBUTING_FLAGS)
 _RANKS_UNKNOWN = "the number of ranks, which is one for each GPU: planned for one"
 
 
@@ -28,7 +37,7 @@ class Launch:
     has_launcher: bool = True
     guess: str | None = None  # why the number of ranks may be wrong
     single_without_gpus: bool = False
-    layout_in_doubt: bool = False  # other ranks, which we cannot count, may share the work
+    layout_in_doubt: bool = False  # it may have fewer ranks here, or others that share the work
 
 
 def _settings_in(environ: Mapping[str, str]) -> dict[str, object]:
@@ -78,6 +87,7 @@ def _accelerate(
     try:
         config = _read_accelerate_config(path) if path else {}
     except LimitError as error:
+        log_swallowed()
         settings.problems.append(str(error))
     kind = Options([]).add(config, "").word("distributed_type") or "no"
     if chosen := next((name for name in _DISTRIBUTING_FLAGS if flags.flag(name)), None):
@@ -135,6 +145,7 @@ def _slots_by_host(flags: Options, cwd: Path) -> dict[str, int]:
     try:
         text = read_text(cwd / (flags.text("hostfile") or "/job/hostfile"))
     except UsageError:  # DeepSpeed then uses this node alone
+        log_swallowed()
         return {}
     return {
         host: int(slots) for host, slots in re.findall(r"(?m)^\s*([^#\s]+)\s+slots=(\d+)", text)
@@ -171,7 +182,7 @@ def read_launch(
         return _torchrun(flags, settings, environ)
     if command.launcher == "deepspeed":
         return _deepspeed(flags, settings, environ, cwd)
-    return _with_layout_from(environ, _without_launcher(command, settings, environ))
+    return _with_layout_from(environ, _without_launcher(command, settings, environ, cwd))
 
 
 def _with_layout_from(environ: Mapping[str, str], launch: Launch) -> Launch:
@@ -181,7 +192,9 @@ def _with_layout_from(environ: Mapping[str, str], launch: Launch) -> Launch:
     if (world_size := layout.count("world_size", least=1) or 1) > 1:
         nodes = max(nodes, world_size // (layout.count("local_world_size", least=1) or world_size))
     is_part = world_size > 1 or (layout.count("slurm_nnodes", least=1) or 1) > nodes
-    return replace(launch, nodes=nodes, layout_in_doubt=is_part)
+    return replace(
+        launch, nodes=max(nodes, launch.nodes), layout_in_doubt=is_part or launch.layout_in_doubt
+    )
 
 
 def _ranks_asked_for(command: Command, environ: Mapping[str, str]) -> int:
@@ -190,15 +203,49 @@ def _ranks_asked_for(command: Command, environ: Mapping[str, str]) -> int:
     asked = flag[1] if flag else ""
     if Path(command.script).name in _LLAMA_FACTORY:
         is_forced = environ.get("FORCE_TORCHRUN", "").lower() in ("1", "true", "y")
-        asked = environ.get("NPROC_PER_NODE", "") if is_forced or device_count(environ) > 1 else ""
+        asked = environ.get("NPROC_PER_NODE", "") if is_forced or device_count(environ) != 1 else ""
     nodes = re.search(r"--num.machines[ =]([1-9]\d*)", " ".join(command.script_args))
     return int(asked) // (int(nodes[1]) if nodes else 1) if asked.isdecimal() else 0
 
 
-def _without_launcher(command: Command, settings: Options, environ: Mapping[str, str]) -> Launch:
-    if Path(command.script).name in ("axolotl", "trl", *_LLAMA_FACTORY):
-        ranks = _ranks_asked_for(command, environ) or device_count(environ)
+def _through_accelerate(
+    command: Command, settings: Options, environ: Mapping[str, str], cwd: Path
+) -> Launch | None:
+    """TRL hands accelerate the flags and keys that it does not know. None: it uses torchrun."""
+    values, positional = split_arguments(command.script_args)
+    if path := trainer_config_path(values, positional, cwd):
+        with suppress(UsageError):  # it is reported where the trainer's settings are read
+            values = read_trainer_config(path) | values
+    flags = {key: str(values[key]) for key in _ACCELERATE_FLAGS if key in values}
+    has_default = _config_path(Options([]), environ, cwd) and "nproc_per_node" not in values
+    if not (flags or has_default):
+        return None
+    if name := flags.pop("accelerate_config", None):
+        preset = packaged_file(f"trl/accelerate_configs/{name}.yaml")
+        if not (found := name if os.path.isfile(cwd / name) else preset):
+            guess = f"the accelerate config {name}: planned for one rank, and no engine"
+            return Launch(1, 1, settings, guess=guess)
+        flags["config_file"] = str(found)
+    return _accelerate(replace(command, options=flags), settings, environ, cwd)
+
+
+def _without_launcher(
+    command: Command, settings: Options, environ: Mapping[str, str], cwd: Path
+) -> Launch:
+    program, asked = Path(command.script).name, _ranks_asked_for(command, environ)
+    if program == "trl" and (launch := _through_accelerate(command, settings, environ, cwd)):
+        return launch
+    if program in ("axolotl", "trl", *_LLAMA_FACTORY):
+        ranks = asked or device_count(environ)
         return Launch(ranks or 1, 1, settings, guess=None if ranks else _RANKS_UNKNOWN)
-    is_python = Path(command.script).name.startswith("python")
-    guess = None if is_python else f"how many ranks {command.script} starts: planned for one"
-    return Launch(1, 1, settings, has_launcher=False, guess=guess)
+    if program.startswith("python") and not asked:
+        return Launch(1, 1, settings, has_launcher=False)
+    # ms-swift, xtuner and many shell scripts go by this variable, but we cannot see that it does.
+    in_variable = environ.get("NPROC_PER_NODE", "")
+    ranks = asked or (int(in_variable) if in_variable.isdecimal() else 0)
+    source = "its arguments say" if asked else "NPROC_PER_NODE says"
+    planned = f"{ranks}, as {source}" if ranks else "one"
+    guess = f"how many ranks {command.script} starts: planned for {planned}"
+    return Launch(
+        ranks or 1, 1, settings, has_launcher=ranks > 1, guess=guess, layout_in_doubt=ranks > 1
+    )

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from safelaunch.job.options import UNKNOWN, Options, normal_key
+from safelaunch.protocol.debug import log_swallowed
 
 _MAX_STEPS = 2000  # for one expression, names followed
 _MAX_TEXT = 4096
@@ -64,6 +65,7 @@ class Literals:
         try:
             return self._value(node)
         except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
+            log_swallowed()
             return UNKNOWN
 
     def truth(self, node: ast.AST) -> bool | None:

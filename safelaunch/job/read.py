@@ -1,21 +1,29 @@
-"""From a launch command to a Job, running none of the user's code."""
+"""Building a Job: from its command, running none of the user's code, or as its ranks report."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from safelaunch.errors import UsageError
-from safelaunch.job.arguments import read_trainer_config, split_arguments, trainer_config_path
 from safelaunch.job.command import Command
 from safelaunch.job.engine import read_engine
+from safelaunch.job.engine_signs import guess_engine
 from safelaunch.job.installed import device_count, expand_home, free_bytes, library_versions
 from safelaunch.job.launchers import Launch, read_launch
 from safelaunch.job.model.find import ModelName, size_model
-from safelaunch.job.options import Options
-from safelaunch.job.script import Script, read_script
+from safelaunch.job.options import (
+    Options,
+    read_trainer_config,
+    split_arguments,
+    trainer_config_path,
+)
+from safelaunch.job.policy import Engine, Job, Model, TensorGroup
+from safelaunch.job.script import FirstCall, Script, read_script
+from safelaunch.job.script_file import ScriptFile, load_script
 from safelaunch.job.training import read_loading, read_training
-from safelaunch.policy.job import Engine, Job, Model
+from safelaunch.protocol.debug import log_swallowed
+from safelaunch.protocol.facts import AboutToTrain
+from safelaunch.protocol.process import RankInfo
 
 _MODEL_KEYS = (
     "model_name_or_path",
@@ -24,55 +32,53 @@ _MODEL_KEYS = (
     "model_id",
     "input_model",
     "pretrained",
+    "pretrain",
 )
 # These often hold a name of the script's own, such as `resnet50`, which is not worth a request.
 _LOOSE_MODEL_KEYS = ("model_name", "model_path", "model_dir", "model", "model_checkpoint")
 _ENGINE_KEYS = ("engine", "zero", "offload_", "deepspeed_config_file", "fsdp_")
-
-
-def _script_and_arguments(command: Command, cwd: Path) -> tuple[Path | None, tuple[str, ...]]:
-    script, words, is_module = command.script, command.script_args, command.is_module
-    if command.is_program and Path(script).name.startswith("python"):
-        at = next((at for at, word in enumerate(words) if not word.startswith("-")), None)
-        if at is None or "-c" in words[:at]:
-            return None, ()
-        script, is_module, words = words[at], "-m" in words[:at], words[at + 1 :]
-    stem = script.replace(".", "/")
-    names = (f"{stem}.py", f"{stem}/__main__.py") if is_module else (script,)
-    return next((cwd / name for name in names if os.path.isfile(cwd / name)), None), words
+_REPORTED_SOURCE = "the running script"
 
 
 def _read_options(
-    command: Command, environ: Mapping[str, str], cwd: Path, problems: list[str]
+    command: Command, file: ScriptFile, environ: Mapping[str, str], cwd: Path, problems: list[str]
 ) -> tuple[Options, Script]:
     """Weakest first: the script's defaults, the trainer's file, arguments, the script's code."""
-    path, words = _script_and_arguments(command, cwd)
-    values, positional = split_arguments(words)
+    values, positional = split_arguments(file.arguments)
     given = Options(problems)
     if config_path := trainer_config_path(values, positional, cwd):
         try:
             given.add(read_trainer_config(config_path), config_path)
         except UsageError as error:
-            may_be_data = config_path.suffix == ".json" and len(words) > 1
+            log_swallowed()
+            may_be_data = config_path.suffix == ".json" and len(file.arguments) > 1
             problems += [] if may_be_data else [str(error)]
     given.add(values, "the script's arguments", strict=False)
-    script = read_script(path, given, environ) if path else Script()
+    script = read_script(file, given, environ)
     if Path(command.script).name.partition(".")[0] == "trl":  # it freezes only as its flags say
         script = Script(
             may_freeze=False, mentions_lora=False, uses_trainer=True, makes_optimizer=False
         )
-    given.add_weakest(script.defaults, f"{command.script}'s defaults")
+        methods = (command.script.rpartition(".")[2], *positional[:1])  # `trl sft`, or its module
+        script.settings["trainer_class"] = [f"{method.upper()}Trainer" for method in methods]
+    given.add_defaults(script.defaults, f"{command.script}'s defaults")
     return given.add(script.settings, command.script, strict=False), script
+
+
+def _model_name(options: Options) -> tuple[str, bool]:
+    """And whether the Hub may know it."""
+    name = options.text(*_MODEL_KEYS)
+    if name and name not in ("yes", "no"):  # `--pretrained` is a switch in many scripts
+        return name, True
+    name = options.text(*_LOOSE_MODEL_KEYS) or ""
+    return name, "/" in name
 
 
 def _find_model(
     options: Options, environ: Mapping[str, str], cwd: Path, *, ask_hub: bool
 ) -> tuple[Model | None, str]:
     """The model, or else why not."""
-    name = options.text(*_MODEL_KEYS)
-    if name in (None, "yes", "no"):  # `--pretrained` is a switch in many scripts
-        name = options.text(*_LOOSE_MODEL_KEYS)
-        ask_hub &= "/" in (name or "")
+    name, may_be_on_hub = _model_name(options)
     if not name:
         return None, "the model's name, in the arguments, the trainer's file or the script"
     wanted = ModelName(
@@ -80,19 +86,20 @@ def _find_model(
         revision=options.text("revision", "model_revision", "revision_of_model"),
         subfolder=options.text("subfolder"),
         cache_dir=options.text("cache_dir"),
-        ask_hub=ask_hub and not options.flag("local_files_only"),
+        ask_hub=ask_hub and may_be_on_hub and not options.flag("local_files_only"),
     )
     try:
         return size_model(wanted, environ, cwd, options.problems), ""
     except UsageError as error:
+        log_swallowed()
         return None, f"the size of {name}: {error}"
 
 
 def _with_order_of_calls(engine: Engine, launcher: Options, script: Script) -> Engine:
     """Sharded loading needs the engine to be known before the model is loaded."""
-    if not engine.loads_sharded or script.first_call == "arguments":
+    if not engine.loads_sharded or script.first_call is FirstCall.ARGUMENTS:
         return engine
-    if script.first_call == "load":
+    if script.first_call is FirstCall.LOAD:
         return replace(engine, loads_sharded=False)
     if engine.zero_stage == 3 and launcher.flag("zero3_init_flag") is False:
         # The Trainer overrides the flag if its arguments are built first.
@@ -112,18 +119,21 @@ def _read_engine(options: Options, launch: Launch, script: Script, job: Job, cwd
 def _may_do_less(options: Options, script: Script) -> bool:
     """Whether the job might not train, save or use its engine as we have planned."""
     only_evaluates = script.tests_do_train and not options.flag("do_train")
-    engine_origin = options.origin("deepspeed", "deepspeed_config")
-    engine_is_a_default = engine_origin.endswith("defaults") and bool(
-        options.raw("deepspeed", "deepspeed_config")
-    )
+    keys = ("deepspeed", "deepspeed_config")
+    engine_is_a_default = options.is_default(*keys) and bool(options.raw(*keys))
     return only_evaluates or engine_is_a_default or options.is_computed("save_strategy")
 
 
 def _read(
-    command: Command, launch: Launch, environ: Mapping[str, str], cwd: Path, parameters: int | None
+    command: Command,
+    file: ScriptFile,
+    launch: Launch,
+    environ: Mapping[str, str],
+    cwd: Path,
+    parameters: int | None,
 ) -> Job:
     problems = launch.settings.problems
-    options, script = _read_options(command, environ, cwd, problems)
+    options, script = _read_options(command, file, environ, cwd, problems)
     output_dir = expand_home(options.text("output_dir") or "", environ)
     job = Job(
         script=command.script,
@@ -137,9 +147,14 @@ def _read(
         disk_free_bytes=free_bytes(cwd / output_dir),
         versions=library_versions(),
     )
+    engine_guess = None
     try:
-        job = replace(job, engine=_read_engine(options, launch, script, job, cwd))
+        engine = _read_engine(options, launch, script, job, cwd)
+        if engine.name == "torch":
+            engine, engine_guess = guess_engine(options, script, command.launcher, job.script)
+        job = replace(job, engine=engine)
     except UsageError as error:
+        log_swallowed()
         problems.append(str(error))
     job = replace(
         job,
@@ -153,13 +168,15 @@ def _read(
         agrees = model and abs(model.parameters / parameters - 1) < 0.2
         known = model if model and agrees else Model(0, "")
         model, missing = replace(known, parameters=parameters, source="--params", exact=False), ""
-    guesses = [launch.guess, missing]
+    guesses = [engine_guess, missing]
+    if script.starts_ranks and launch.local_ranks == 1 and not launch.guess:
+        guesses.insert(0, f"how many ranks {job.script} starts: planned for one")
     in_doubt = script.model_in_doubt and not parameters
     if in_doubt and model:
         guesses.append(f"which of its models {job.script} trains: planned for {model.name}")
     zero = "deepspeed.zero_optimization"
     unseen_engine = options.is_computed("deepspeed", "fsdp") and job.engine.name == "torch"
-    if unseen_engine or options.is_computed(zero, f"{zero}.stage"):
+    if not engine_guess and (unseen_engine or options.is_computed(zero, f"{zero}.stage")):
         guesses.append(
             f"the DeepSpeed or FSDP settings that {job.script} works out: planned for none"
         )
@@ -167,20 +184,75 @@ def _read(
     return replace(
         job,
         model=model,
-        in_doubt=in_doubt or launch.layout_in_doubt or _may_do_less(options, script),
+        model_name=_model_name(options)[0],
+        may_need_more=any(guesses) or bool(launch.guess and not launch.single_without_gpus),
+        in_doubt=in_doubt
+        or job.engine.is_guess
+        or launch.layout_in_doubt
+        or _may_do_less(options, script),
         readable=readable,
         notes=tuple(problem.removeprefix(f"{cwd}/") for problem in problems),
-        guesses=tuple(filter(None, guesses)),
+        guesses=tuple(filter(None, [launch.guess, *guesses])),
     )
 
 
 def read_job(
-    command: Command, *, environ: Mapping[str, str], cwd: Path, parameters: int | None
+    command: Command,
+    *,
+    environ: Mapping[str, str],
+    cwd: Path,
+    parameters: int | None,
+    script_file: ScriptFile | None = None,
 ) -> Job:
     """Raises UsageError only for a config file that the launcher could not read either."""
     launch = read_launch(command, environ, cwd, problems=[])
     try:
-        return _read(command, launch, environ, cwd, parameters)
+        file = script_file or load_script(command, cwd)
+        return _read(command, file, launch, environ, cwd, parameters)
     except Exception as error:  # a job needs no estimate to run
+        log_swallowed()
         note = f"going on without an estimate: {type(error).__name__}: {error}"
         return Job(command.script, launch.local_ranks, launch.nodes, notes=(note,), readable=False)
+
+
+def as_reported(job: Job, facts: AboutToTrain, rank: RankInfo | None) -> Job:
+    """The job as its own ranks report it, in place of what we read beforehand."""
+    tensors = tuple(
+        TensorGroup(name, tuple(shape), *sizes) for name, shape, *sizes in facts.tensors
+    )
+    options, launcher = Options([]).add(facts.settings, _REPORTED_SOURCE), Options([])
+    options.add({"calls_evaluate": bool(job.training.evaluation)}, job.script)
+    script = Script(was_read=True, loads=1, may_freeze=False, mentions_lora=False)
+    script.uses_trainer = "save_strategy" in facts.settings
+    engine = read_engine(options, launcher, Path(), trainer_fsdp_version=1)
+    loading = read_loading(options, launcher, script, engine)
+    training = read_training(options, launcher, script, Path())
+    parameters = sum(group.parameters for group in tensors)
+    # Unless we read otherwise, the weights may well be mapped from their files.
+    stored_dtype = job.model.stored_dtype if job.model else loading.dtype
+    model = Model(
+        parameters,
+        _REPORTED_SOURCE,
+        name=facts.model_name,
+        stored_dtype=stored_dtype,
+        tensors=tensors,
+    )
+    return replace(
+        job,
+        local_ranks=rank.local_world_size if rank else job.local_ranks,
+        nodes=max(rank.world_size // rank.local_world_size, 1) if rank else job.nodes,
+        model=model if parameters else None,
+        loading=replace(loading, copies=job.loading.copies),
+        engine=engine,
+        training=replace(
+            training,
+            trainable_parameters=facts.trainable_parameters,
+            lora=training.lora and (job.training.lora or training.lora),
+            sequence_length=training.sequence_length or job.training.sequence_length,
+            data_file_bytes=job.training.data_file_bytes,
+        ),
+        single_without_gpus=False,
+        in_doubt=False,
+        may_need_more=False,
+        readable=True,
+    )

@@ -4,15 +4,16 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 
+from safelaunch.documents import read_bytes
 from safelaunch.errors import UsageError
-from safelaunch.job.documents import read_bytes
 from safelaunch.job.literals import Literals, called_name
 from safelaunch.job.options import UNKNOWN, Options, normal_key
-from safelaunch.job.script_file import syntax_tree
+from safelaunch.job.script_file import ScriptFile
+from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.sizes import KIB
 
 MAX_SCRIPT_BYTES = 256 * KIB
@@ -26,9 +27,17 @@ _FREEZING = re.compile(rb"(?i)freeze|frozen(?!=|set)|requires_grad")
 _RESIZING = re.compile(rb"(num_hidden_layers|n_layers?|hidden_size)\s*=\s*\d")
 _LORA = re.compile(rb"(?i)(?<![a-z])(lora|peft|adapter)")
 _TRAINING = re.compile(rb"Trainer|backward|[oO]ptim|\.fit\(|\.train\(|deepspeed")
+_SETS_UP_ENGINE = re.compile(r"(?i)^(?!_?(is|has|uses?)_).*(deepspeed|fsdp|fully_?shard)")
+_STARTS_RANKS = ("spawn", "start_processes", "notebook_launcher", "elastic_launch")
 _LOAD_KEYWORDS = ("device_map", "quantization_config", "load_in_4bit", "load_in_8bit")
 _PLACE_KEYWORDS = ("revision", "subfolder", "cache_dir", "local_files_only")
 _PLUGIN_KEYWORDS = {"hf_ds_config": "deepspeed_config_file", "cpu_offload": "fsdp_offload_params"}
+
+
+class FirstCall(Enum):
+    LOAD = auto()  # `from_pretrained`
+    ARGUMENTS = auto()  # one that tells it to shard
+    ACCELERATOR = auto()
 
 
 @dataclass
@@ -42,12 +51,14 @@ class Script:
     model_in_doubt: bool = False  # it names several, or loads on a condition that we cannot decide
     may_freeze: bool = True
     mentions_lora: bool = True
-    first_call: str | None = None  # "load", "arguments" or "accelerator", where the order is plain
+    first_call: FirstCall | None = None  # where the order is plain
     uses_trainer: bool = False
     makes_optimizer: bool = True
     merges: bool = False
     makes_reference: bool = False
     tests_do_train: bool = False
+    engine_calls: tuple[str, ...] = ()  # by their names or arguments, they may set up an engine
+    starts_ranks: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,8 +113,35 @@ def _loaded_model(call: ast.Call, literals: Literals) -> dict[str, object] | Non
     hidden = UNKNOWN if "**" in keywords else None
     settings = {key: keywords.get(key, hidden) for key in _LOAD_KEYWORDS + _PLACE_KEYWORDS}
     settings["model_name_or_path"] = literals.value(call.args[0]) if call.args else name
+    settings["model_class"] = getattr(call.func.value, "attr", getattr(call.func.value, "id", None))
     settings["dtype"] = keywords.get("dtype", keywords.get("torch_dtype", hidden)) or "default"
     return settings
+
+
+def _trainer_settings(call: ast.Call, keywords: dict[str, object]) -> dict[str, object]:
+    functions = ("compute_metrics", "preprocess_logits_for_metrics")
+    settings: dict[str, object] = {key: keywords.get(key) is not None for key in functions}
+    settings["trainer_class"] = called_name(call)
+    if isinstance(keywords.get("model"), str):
+        settings["model_name_or_path"] = keywords["model"]
+    return settings
+
+
+def _engine_calls(calls: list[_Call], literals: Literals) -> Iterator[str]:
+    for call in calls:
+        name = called_name(call.node)
+        if _SETS_UP_ENGINE.search(name):
+            yield f"{name}()"
+        for keyword in call.node.keywords:
+            value = literals.value(keyword.value) if keyword.arg == "strategy" else None
+            if isinstance(value, str) and _SETS_UP_ENGINE.search(value):
+                yield f"strategy={value}"
+
+
+def _starts_ranks(call: ast.Call, literals: Literals) -> bool:
+    if called_name(call) in ("Trainer", "Fabric"):  # Lightning's
+        return literals.keywords(call).get("devices", 1) not in (1, "1")
+    return called_name(call) in _STARTS_RANKS
 
 
 def _settings(call: ast.Call, literals: Literals) -> dict[str, object]:
@@ -113,8 +151,10 @@ def _settings(call: ast.Call, literals: Literals) -> dict[str, object]:
         return {"output_dir": literals.value(call.args[0]), **keywords} if call.args else keywords
     if name == "LoraConfig":
         return {"use_peft": True} | {f"lora_{key}": value for key, value in keywords.items()}
-    if name.endswith("Trainer") and isinstance(keywords.get("model"), str):
-        return {"model_name_or_path": keywords["model"]}
+    if name.endswith("Trainer"):
+        return _trainer_settings(call, keywords)
+    if name in ("evaluate", "predict") and "trainer" in ast.unparse(call.func).lower():
+        return {"calls_evaluate": True}
     if name == "train" and (call.args or "resume_from_checkpoint" in keywords):
         return {"resume_from_checkpoint": literals.value(call.args[0])} if call.args else keywords
     if name == "Accelerator":
@@ -134,7 +174,7 @@ def _settings(call: ast.Call, literals: Literals) -> dict[str, object]:
     return {"preprocessing_num_workers": keywords.get("num_proc")} if name == "map" else {}
 
 
-def _first_call(calls: list[_Call], load: _Call) -> str | None:
+def _first_call(calls: list[_Call], load: _Call) -> FirstCall | None:
     """Text order is run order only within one function."""
     for call in calls:
         name = called_name(call.node)
@@ -142,8 +182,8 @@ def _first_call(calls: list[_Call], load: _Call) -> str | None:
             _PREPARES_SHARDING.search(name) or name == "Accelerator"
         ):
             if calls.index(load) < calls.index(call):
-                return "load"
-            return "accelerator" if name == "Accelerator" else "arguments"
+                return FirstCall.LOAD
+            return FirstCall.ACCELERATOR if name == "Accelerator" else FirstCall.ARGUMENTS
     return None
 
 
@@ -172,6 +212,8 @@ def _describe(tree: ast.AST, nodes: list[ast.AST], literals: Literals) -> Script
     calls = list(_calls(tree, tree, True, literals))
     names = [called_name(call.node) for call in calls]
     script.uses_trainer = any(name.endswith("Trainer") for name in names)
+    script.engine_calls = tuple(dict.fromkeys(_engine_calls(calls, literals)))
+    script.starts_ranks = any(_starts_ranks(call.node, literals) for call in calls)
     script.merges = "merge_and_unload" in names
     script.makes_reference = not {"DPOTrainer", "KTOTrainer"}.isdisjoint(names)
     loads = [(call, model) for call in calls if (model := _loaded_model(call.node, literals))]
@@ -201,15 +243,16 @@ def _describe(tree: ast.AST, nodes: list[ast.AST], literals: Literals) -> Script
     return script
 
 
-def read_script(path: Path, options: Options, environ: Mapping[str, str]) -> Script:
+def read_script(file: ScriptFile, options: Options, environ: Mapping[str, str]) -> Script:
     """`options` are the script's arguments. A script that we cannot read tells us nothing."""
+    path, source, tree = file.path, file.source, file.tree
+    if not (file.is_own and path and tree) or len(source) > MAX_SCRIPT_BYTES:
+        return Script()
     try:
-        source = read_bytes(path, MAX_SCRIPT_BYTES)
-        if (tree := syntax_tree(source)) is None:
-            return Script()
         nodes = list(ast.walk(tree))
         script = _describe(tree, nodes, Literals(nodes, options, environ))
     except (UsageError, SyntaxError, ValueError, RecursionError, MemoryError):
+        log_swallowed()
         return Script()
     script.makes_optimizer = b"optim" in source.lower()
     script.tests_do_train = bool(re.search(rb"if .*\.do_train", source))

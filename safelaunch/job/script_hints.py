@@ -1,19 +1,23 @@
-"""What the script's text says about resuming. None of it is run."""
+"""What the script's text says about saving and resuming. None of it is run."""
 
 import ast
 import hashlib
 import os
 import re
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from safelaunch.job.command import Command
 from safelaunch.job.literals import called_name
-from safelaunch.job.script_file import source_of, syntax_tree
-from safelaunch.policy.script import ScriptHints
+from safelaunch.job.policy import ScriptHints
+from safelaunch.job.script_file import ScriptFile
 from safelaunch.protocol import CHECKPOINT_VARIABLE
+from safelaunch.protocol.debug import suppress
 from safelaunch.sizes import MIB
 
+_VARIABLE = re.compile(r"[A-Z][A-Z0-9_]+")
+_PATH_ARGUMENT = {"save_state": 0, "makedirs": 0, "save": 1, "save_file": 1}
 _MOST_CONFIG_BYTES = 2 * MIB
 # In order of preference.
 _RESUME_NAMES = (
@@ -28,7 +32,50 @@ _RESUME_NAMES = (
 )
 # Other JSON files may be the script's data or its results.
 _JSON_CONFIG = re.compile(r"(\bds|deepspeed|zero|fsdp|config|cfg|args).*\.json$")
+_CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".json", ".jsonnet", ".ini", ".cfg", ".conf", ".gin")
 _REPEATERS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.GeneratorExp)
+
+
+def _words_in(node: ast.AST) -> set[str]:
+    """Names, attributes, and `$NAME` for each string that could be a variable's."""
+    words = set()
+    for each in ast.walk(node):
+        match each:
+            case ast.Name(word) | ast.Attribute(attr=word):
+                words.add(word)
+            case ast.Constant(str(text)) if _VARIABLE.fullmatch(text):
+                words.add(f"${text}")
+    return words
+
+
+def _output_variables(tree: ast.AST) -> frozenset[str]:
+    """Environment variables that reach a path that it saves to, by assignments and calls."""
+    nodes = list(ast.walk(tree))
+    functions = {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    sources: dict[str, set[str]] = defaultdict(set)
+    reached: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                for name in _words_in(target) if isinstance(target, ast.Tuple) else ():
+                    sources[name] |= _words_in(node.value)
+                name = getattr(target, "attr", None) or getattr(target, "id", "")
+                sources[name] |= _words_in(node.value)
+        elif isinstance(node, ast.Call):
+            name = called_name(node)
+            paths = node.args[_PATH_ARGUMENT[name] :][:1] if name in _PATH_ARGUMENT else []
+            folders = ("output_dir", "project_dir", "dirpath", "default_root_dir")
+            paths += [each.value for each in node.keywords if each.arg in folders]
+            reached.update(*map(_words_in, paths))
+            parameters = functions[name].args.args if name in functions else []
+            for parameter, value in zip(parameters, node.args, strict=False):
+                sources[parameter.arg] |= _words_in(value)
+    pending = list(reached)
+    while pending:
+        news = sources.pop(pending.pop(), set()) - reached
+        reached |= news
+        pending += news
+    return frozenset(word[1:] for word in reached if word.startswith("$"))
 
 
 def _resume_flag(tree: ast.AST) -> tuple[str, bool] | None:
@@ -94,12 +141,47 @@ def _config_digest(command: Command, script_text: str) -> str:
     return digest.hexdigest()[:16]
 
 
-def read_hints(command: Command, named_resume_flag: str | None) -> ScriptHints:
-    source = source_of(command)
-    flag, trains_repeatedly = None, False
-    if tree := syntax_tree(source):
+def _named_config_files(command: Command) -> tuple[str, ...]:
+    found, flag = [], ""
+    for word in (*command.launcher_args, *command.script_args):
+        name, equals, value = word.rpartition("=")
+        is_flagged = re.search("conf|cfg", name if equals else flag * flag.startswith("-"))
+        if (is_flagged or value.endswith(_CONFIG_SUFFIXES)) and value.lstrip("@"):
+            found.append(value.lstrip("@"))  # argparse reads further arguments from @FILE
+        flag = word
+    return tuple(dict.fromkeys(found))
+
+
+def config_digests(names: Iterable[str]) -> dict[str, str]:
+    """Of those that are there now. A pipe is left for the job to read."""
+    digests = {}
+    for name in names:
+        with suppress(OSError, ValueError):
+            path = Path(os.path.expanduser(name))
+            if path.is_file() and path.stat().st_size <= _MOST_CONFIG_BYTES:
+                digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return digests
+
+
+def _loads_from_folder(tree: ast.AST) -> bool | None:
+    def is_joined(path: ast.expr) -> bool:
+        if isinstance(path, ast.Call):
+            return called_name(path) in ("join", "Path") and len(path.args) > 1
+        return isinstance(path, ast.JoinedStr | ast.BinOp)
+
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and node.args)
+    loads = (x for x in calls if re.search(r"(torch\.load|load_file)$", ast.unparse(x.func)))
+    found = {is_joined(x.args[0]) for x in loads if not isinstance(x.args[0], ast.Constant)}
+    return found.pop() if len(found) == 1 else None
+
+
+def read_hints(command: Command, file: ScriptFile, named_resume_flag: str | None) -> ScriptHints:
+    source = file.source
+    flag, trains_repeatedly, loads_from_folder, outputs = None, False, None, frozenset[str]()
+    if tree := file.tree:
         with suppress(RecursionError):
             flag, trains_repeatedly = _resume_flag(tree), _trains_repeatedly(tree)
+            loads_from_folder, outputs = _loads_from_folder(tree), _output_variables(tree)
     if named_resume_flag:
         flag = (named_resume_flag, True)
     text = source.decode(errors="replace")
@@ -112,4 +194,7 @@ def read_hints(command: Command, named_resume_flag: str | None) -> ScriptHints:
         resumes_itself=CHECKPOINT_VARIABLE in text or "load_state(" in text,
         saves_state="save_state(" in text,
         trains_repeatedly=trains_repeatedly,
+        config_files=_named_config_files(command),
+        output_variables=outputs,
+        loads_from_folder=loads_from_folder,
     )

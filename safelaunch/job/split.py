@@ -7,6 +7,7 @@ from itertools import pairwise
 from safelaunch.errors import UsageError, did_you_mean
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import Flag, FlagTable
+from safelaunch.protocol.debug import log_swallowed
 from safelaunch.settings import FIELDS, LAUNCHERS, flag_of
 
 TableOf = Callable[[str], FlagTable]
@@ -112,6 +113,7 @@ def split_command(
     try:
         split = _split(argv, None, launcher_given, table_of, switches)
     except _UnknownFlagError:
+        log_swallowed()
         pieces = [piece for word in argv for piece in word.split("=")]
         named = [after for word, after in pairwise(pieces) if word == "--launcher"]
         if not named or named[0] not in LAUNCHERS:

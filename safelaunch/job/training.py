@@ -2,14 +2,15 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
-from safelaunch.job.model.tensors import dtype_name
+from safelaunch.job.model.weights import dtype_name
 from safelaunch.job.options import Options
+from safelaunch.job.policy import Engine, Evaluation, Loading, Lora, Training
 from safelaunch.job.script import Script
-from safelaunch.policy.job import Engine, Loading, Lora, Training
 
-_DTYPE = ("dtype", "torch_dtype", "model_dtype")
+_DTYPE = ("dtype", "torch_dtype", "model_dtype", "model_init_kwargs.dtype")
 _LORA_SWITCH = ("use_peft", "use_lora", "use_peft_lora", "lora_enable", "lora")
 _METHOD = ("finetuning_type", "adapter", "train_type", "peft_type")
 _LORA_RANK = ("lora_r", "lora_rank")
@@ -17,6 +18,11 @@ _QUANTISED = ("quantization_config", "load_in_4bit", "load_in_8bit")
 _WORKERS = ("dataloader_num_workers", "num_workers")
 _DATA_PROCESSES = ("preprocessing_num_workers", "dataset_num_proc", "dataset_processes", "num_proc")
 _SEQUENCE = ("max_seq_length", "max_length", "sequence_len", "cutoff_len", "block_size")
+_RECOMPUTING = ("gradient_checkpointing", "activation_checkpointing")
+_FILLED_ROWS = ("packing", "sample_packing", "pad_to_max_length", "pad_to_sequence_len")
+_TOKEN_HEAD = re.compile(r"LM|Language|ConditionalGeneration|Seq2Seq|ImageTextToText")
+_TRL_TRAINER = re.compile(r"(SFT|DPO|GRPO|KTO|RLOO)Trainer")
+_TRL_CUTS_OFF_AT = 1024  # tokens, by default
 # Values for each parameter, by a part of the optimizer's name. The first match counts.
 _MOMENTS = (("8bit", 0.5), ("4bit", 0.25), ("adafactor", 0), ("sgd", 0), ("lomo", 0), ("lion", 1))
 
@@ -29,7 +35,11 @@ def _is_llama_factory(options: Options) -> bool:
 
 def _is_yaml_trainer(options: Options) -> bool:
     """axolotl or LLaMA-Factory, whose YAML says all that there is to know."""
-    return _is_llama_factory(options) or options.origin("base_model").endswith("ml")
+    return _is_llama_factory(options) or options.is_from_yaml("base_model")
+
+
+def _is_trl(options: Options) -> bool:
+    return any(map(_TRL_TRAINER.fullmatch, options.words("trainer_class")))
 
 
 def _precision(options: Options, launcher: Options) -> str | None:
@@ -37,6 +47,8 @@ def _precision(options: Options, launcher: Options) -> str | None:
         return "bfloat16"
     if options.flag("fp16"):
         return "float16"
+    if _is_trl(options) and options.flag("bf16") is None:  # its default
+        return "bfloat16"
     return dtype_name(options.word("mixed_precision") or launcher.word("mixed_precision"))
 
 
@@ -63,8 +75,11 @@ def read_loading(options: Options, launcher: Options, script: Script, engine: En
         to_device = bool(bits) or not (engine.name == "fsdp" or engine.zero_stage == 3)
     elif not to_device and (options.is_computed("device_map", *_QUANTISED) or not script.loads):
         to_device = None
-    if not known and word is None and not script.loads and options.flag("bf16", "fp16"):
-        dtype = _precision(options, launcher)  # as many scripts do
+    if not known and word is None and not script.loads:
+        if _is_trl(options):  # given a name, it loads in float32, whatever it computes in
+            dtype = "float32"
+        elif options.flag("bf16", "fp16"):
+            dtype = _precision(options, launcher)  # as many scripts do
     compares = script.makes_reference or options.word("rl", "stage") in ("dpo", "kto")
     copies = max(script.loads, 2 if compares and not _lora(options, script) else 1)
     return Loading(dtype, known, bits, to_device, copies)
@@ -79,8 +94,8 @@ def _lora(options: Options, script: Script) -> Lora | None:
         switch = (method or "lora").endswith(("lora", "dora"))
     elif switch is None:
         # A rank alone turns LoRA on, except in axolotl and TRL, and where it is only a default.
-        origin = options.origin(*_LORA_RANK)
-        switch = bool(origin) and not origin.endswith(("ml", "defaults"))
+        is_inert = options.is_from_yaml(*_LORA_RANK) or options.is_default(*_LORA_RANK)
+        switch = options.has(*_LORA_RANK) and not is_inert
     if not switch:
         return None
     targets = options.words("lora_target_modules", "lora_target", "target_modules")
@@ -97,6 +112,48 @@ def _lora(options: Options, script: Script) -> Lora | None:
 def _data_file_bytes(options: Options, cwd: Path) -> int:
     names = options.words("train_file", "data_path", "data_files", "dataset_path")
     return sum(os.path.getsize(cwd / name) for name in names if os.path.isfile(cwd / name))
+
+
+def _predicts_tokens(options: Options) -> bool:
+    name = options.text("model_class") or ""
+    return bool(_TOKEN_HEAD.search(name)) or "For" not in name
+
+
+def _evaluation(options: Options, *, on_cpu: bool) -> Evaluation | None:
+    strategy = options.word("eval_strategy", "evaluation_strategy")
+    is_asked_for = strategy not in (None, "no") or options.flag("do_eval", "calls_evaluate")
+    if not is_asked_for or options.flag("has_eval_dataset") is False:
+        return None
+    keeps_less = ("preprocess_logits_for_metrics", "predict_with_generate", "batch_eval_metrics")
+    gathers = options.flag("compute_metrics") or options.is_computed("compute_metrics")
+    gathers &= not any(options.flag(key) for key in (*keeps_less, "prediction_loss_only"))
+    joins = options.flag("eval_do_concat_batches") is not False
+    return Evaluation(
+        batch_size=options.count("per_device_eval_batch_size", "eval_batch_size", least=1) or 8,
+        rows=options.count("eval_rows", "max_eval_samples") or None,
+        length=options.count("longest_eval_row"),
+        gathers_logits=gathers and _predicts_tokens(options),
+        joins_on_host=joins and (on_cpu or options.has("eval_accumulation_steps")),
+    )
+
+
+def _with_batches(training: Training, options: Options) -> Training:
+    is_trl = _is_trl(options)
+    seen = options.count("longest_row")
+    stated = max(options.count(*_SEQUENCE, least=-1) or 0, 0) or _TRL_CUTS_OFF_AT * is_trl
+    is_filled = options.has("block_size") or any(options.flag(key) for key in _FILLED_ROWS)
+    cuts_off = is_trl or _is_yaml_trainer(options)
+    recomputes = [options.flag(key) for key in _RECOMPUTING]
+    return replace(
+        training,
+        sequence_length=seen or stated or None,
+        length_is_known=bool(seen or (stated and is_filled)),
+        rows_fall_short=cuts_off and not (seen or is_filled),
+        recomputes=any(recomputes) or (is_trl and False not in recomputes),
+        predicts_tokens=_predicts_tokens(options),
+        uses_trl=is_trl,
+        evaluation=_evaluation(options, on_cpu=training.on_cpu),
+    )
 
 
 def read_training(options: Options, launcher: Options, script: Script, cwd: Path) -> Training:
@@ -118,7 +175,7 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
         or launcher.flag("cpu")
         or launcher.flag("use_cpu")
     )
-    return Training(
+    training = Training(
         on_cpu=bool(on_cpu) or launcher.word("distributed_type") == "multi_cpu",
         mixed_precision=_precision(options, launcher),
         lora=_lora(options, script),
@@ -132,7 +189,6 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
         kept_checkpoints=options.count("save_total_limit"),
         resumes=options.word("resume_from_checkpoint") not in (None, "no", "false", "none"),
         batch_size=options.count("per_device_train_batch_size", "micro_batch_size", least=1) or 8,
-        sequence_length=max(options.count(*_SEQUENCE, least=-1) or 0, 0) or None,
         accumulates=batches > 1 if batches else False if uses_trainer else None,
         loader_workers=options.count(*_WORKERS) or 0,
         may_have_workers=not script.was_read or options.is_computed(*_WORKERS, "**"),
@@ -140,3 +196,4 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
         data_processes=options.count(*_DATA_PROCESSES) or 0,
         data_file_bytes=_data_file_bytes(options, cwd),
     )
+    return _with_batches(training, options)

@@ -2,6 +2,11 @@
 
 Standard library only. A message is a record of JSON values (lists, not tuples). A
 request is a message that the sender blocks on until the supervisor answers with another.
+Several may be open at once, from threads and signal handlers, so each has a number:
+
+    a message   <LINE_START>["Notice", {"text": "..."}]
+    a request   <LINE_START>?7 TrainPlan ["TrainBegins", {...}]
+    its answer  <LINE_START>7 ["TrainPlan", {...}]
 """
 
 import copy
@@ -14,6 +19,8 @@ ATTEMPT_VARIABLE = "SAFELAUNCH_ATTEMPT"
 # Set by a rank, so that the agent stays out of the programs that the rank starts.
 RANK_VARIABLE = "SAFELAUNCH_RANK_PROCESS"
 SOCKET_NAME = "socket"
+# Never part of JSON. It shows where a signal handler's line has cut into another.
+LINE_START = b"\x1e"
 REQUEST_MARK = b"?"  # begins the line of a request, so that even an unexpected one gets an answer
 
 
@@ -84,6 +91,14 @@ class Progress(Message):
 
 def encode(message: Message) -> bytes:
     return json.dumps([type(message).__name__, vars(message)]).encode() + b"\n"
+
+
+def request_heading(number: int, answer_type: type[Message]) -> bytes:
+    return b"%s%s%d %s " % (LINE_START, REQUEST_MARK, number, answer_type.__name__.encode())
+
+
+def answer_heading(number: int) -> bytes:
+    return b"%s%d " % (LINE_START, number)
 
 
 def decode(line: bytes) -> Message:

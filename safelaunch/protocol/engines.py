@@ -38,7 +38,7 @@ class SaveCost(Message):
     """What a save adds to this rank's host RAM, once the engine is set up."""
 
     plain_bytes: int
-    light_bytes: int
+    low_memory_bytes: int
 
 
 class WantToFlatten(Message):
@@ -52,13 +52,13 @@ class Flattened(Message):
 
 
 class AboutToSave(Message):
-    """Request, before the engine copies state to the host. Answer: SaveLightly, or Proceed."""
+    """Request, before the engine copies state to the host. Answer: LowMemorySave, or Proceed."""
 
     spike_bytes: int  # on this node, if the engine has its way; 0 from a rank that copies nothing
-    spill_bytes: int  # what the light way writes to a temporary file in its place
+    spill_bytes: int  # what a low-memory save writes to a temporary file in its place
 
 
-class SaveLightly(Message):
+class LowMemorySave(Message):
     spill_folder: str | None  # None: no disk has room, so leave out only the needless copies
 
 

@@ -1,5 +1,7 @@
 """Messages about a process's life."""
 
+from typing import Any
+
 from safelaunch.protocol import Message
 
 FEATURE_OFF_PREFIX = "without:"  # before a feature's name, in the adjustments
@@ -18,8 +20,14 @@ class Welcome(Message):
     seed: int
     adjustments: dict[str, int]
     lifeline: str | None  # a FIFO whose only writer is the supervisor
-    slot: int | None = None  # on the board
+    slot: int | None = None  # on the shared step state
     is_launcher: bool = False  # accelerate, torchrun or deepspeed, as we started it
+    checkpoint_folders: list[str] = []  # where the job may read one
+    file_saves_in: str | None = None  # where a plain `torch.save` may be a checkpoint
+    saves_loops: bool = False
+    loop_checkpoints: list[str] = []  # of ours, that a hand-written loop is to go on from
+    settings_changed: bool = False  # since those were made
+    run_folder: str = ""
 
 
 class RankInfo(Message):
@@ -37,10 +45,11 @@ class Raised(Message):
     type_name: str
     text: str
     was_loading_checkpoint: bool = False
+    chain: list[dict[str, Any]] = []  # itself, and then its causes
 
 
 class FeatureFailed(Message):
-    """One of our hooks failed where it could not step aside."""
+    """One of our hooks failed where it could not be skipped."""
 
     feature: str
     error: str
@@ -50,6 +59,14 @@ class Uses(Message):
     """How much the rank now uses of things that a remedy can change, by `Usage`'s field names."""
 
     amounts: dict[str, int]
+
+
+class Prepares(Message):
+    """The process is in `datasets.map`, at this line of the script. With no line, it has left."""
+
+    place: str
+    processes: int
+    shards_at_once: int
 
 
 class Goodbye(Message):

@@ -2,9 +2,14 @@
 
 from dataclasses import asdict
 
-from safelaunch.policy.summary.advice import memory_next_time, settings_next_time
-from safelaunch.policy.summary.attempts import RUNNING, AttemptSummary
-from safelaunch.policy.summary.run import NodeSummary, State, Summary
+from safelaunch.report.policy.attempts import RUNNING, AttemptSummary
+from safelaunch.report.policy.run import (
+    NodeSummary,
+    State,
+    Summary,
+    memory_next_time,
+    settings_next_time,
+)
 
 
 def _attempt(attempt: AttemptSummary) -> dict[str, object]:
@@ -55,7 +60,9 @@ def as_document(summary: Summary) -> dict[str, object]:
         "steps_lost": summary.steps_lost,
         "attempts": list(map(_attempt, summary.attempts)),
         "nodes": list(map(_node, summary.nodes)),
+        "leak": summary.leak,
         "next_time": {
+            "advice": list(summary.advice),
             "memory": asdict(memory) if memory else None,
             "settings": [asdict(each) for each in settings_next_time(summary.attempts)],
         },

@@ -5,17 +5,18 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from safelaunch.errors import UsageError
 from safelaunch.host.processes import is_running
-from safelaunch.journal import JOURNAL_NAME, parse
-from safelaunch.policy.continuation import run_key
-from safelaunch.policy.records import Launched, Record
-from safelaunch.policy.summary.run import NodeJournal, joined_in, was_just_written
-from safelaunch.supervisor.state_folder import fallback_folders
+from safelaunch.journal.file import JOURNAL_NAME, parse
+from safelaunch.journal.policy.identity import run_key
+from safelaunch.journal.policy.records import Launched, Record
+from safelaunch.journal.runs import fallback_folders
+from safelaunch.protocol.debug import suppress
+from safelaunch.report.policy.run import NodeJournal, joined_in, was_just_written
 
 _WAIT_FOR_A_LAUNCH_S = 2
 _POLL_S = 0.02

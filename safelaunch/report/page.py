@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from importlib.resources import files
 
-from safelaunch.policy.summary.attempts import AttemptSummary
-from safelaunch.policy.summary.run import NodeSummary, Summary
 from safelaunch.report import words
-from safelaunch.report.chart import PHASES, Chart, time_scale
-from safelaunch.report.markup import Markup, element
+from safelaunch.report.chart import PHASES, Chart, Markup, element, time_scale
+from safelaunch.report.policy.attempts import AttemptSummary
+from safelaunch.report.policy.run import NodeSummary, Summary
 
 DOCTYPE = "<!doctype html>"
 _META = Markup(
@@ -75,7 +74,7 @@ def _attempts(summary: Summary) -> list[Markup]:
 def _next_time(summary: Summary) -> list[Markup]:
     items = [
         element("li", element("code", setting), " ", why) if setting else element("li", why)
-        for setting, why in words.next_time(summary.attempts)
+        for setting, why in words.next_time(summary)
     ]
     return [_section("Next time", element("ul", *items, class_="advice"))] if items else []
 

@@ -1,16 +1,20 @@
-"""The sentences and table cells that the terminal and the page share."""
+"""The report as lines of text, and the sentences and table cells that the page shares."""
 
-from collections.abc import Sequence
 from datetime import datetime
 from pathlib import PurePath
 
-from safelaunch.policy.causes import Cause, Sign
-from safelaunch.policy.slurm import mem_flag
-from safelaunch.policy.summary.advice import memory_next_time, settings_next_time
-from safelaunch.policy.summary.attempts import RUNNING, AttemptSummary
-from safelaunch.policy.summary.run import NodeSummary, State, Summary
-from safelaunch.policy.wording import plural
+from safelaunch.causes import Cause, Sign
+from safelaunch.report.policy.attempts import RUNNING, AttemptSummary
+from safelaunch.report.policy.run import (
+    NodeSummary,
+    State,
+    Summary,
+    memory_next_time,
+    settings_next_time,
+)
 from safelaunch.sizes import format_size
+from safelaunch.slurm.policy import mem_flag
+from safelaunch.wording import plural, printable
 
 ATTEMPT_COLUMNS = ("attempt", "began", "lasted", "cause", "phase", "rank", "peak", "steps", "lost")
 NOTHING = "-"
@@ -31,6 +35,9 @@ _SIGNS = {
     Sign.THRASHING: "it was thrashing",
 }
 _STOPS = (Cause.RESCUED, Cause.INTERRUPTED, Cause.TERMINATED, Cause.TIME_LIMIT)
+
+_COLOUR_CODES = {"good": "32", "live": "36", "stop": "33", "bad": "31"}
+_CAUSE_COLUMN = ATTEMPT_COLUMNS.index("cause")
 
 
 def cause_name(cause: str) -> str:
@@ -128,6 +135,7 @@ def facts(summary: Summary) -> list[tuple[str, str]]:
         ("time", _time_line(summary)),
         ("peak", _memory_line(summary)),
         ("lost", _loss_line(summary)),
+        *([("leak", summary.leak)] if summary.leak else []),
     ]
 
 
@@ -157,8 +165,8 @@ def attempt_cells(attempt: AttemptSummary, summary: Summary) -> list[str]:
 def attempt_details(attempt: AttemptSummary) -> list[str]:
     """In the order in which they happened."""
     lines = []
-    if attempt.resumed_from_rescue:
-        lines.append(f"resumed from the rescue checkpoint of step {attempt.first_step}")
+    if attempt.resumed_from_ours:
+        lines.append(f"resumed from the {attempt.resumed_from_ours} of step {attempt.first_step}")
     elif attempt.resumed_from:
         lines.append(f"resumed from {_short_path(attempt.resumed_from)}")
     lines += [f"changed: {change}" for change in attempt.changes]
@@ -171,9 +179,46 @@ def attempt_details(attempt: AttemptSummary) -> list[str]:
     ]
 
 
-def next_time(attempts: Sequence[AttemptSummary]) -> list[tuple[str, str]]:
+def next_time(summary: Summary) -> list[tuple[str, str]]:
     """What to write, if anything does it, and why."""
-    rows = []
+    attempts, rows = summary.attempts, [("", line) for line in summary.advice]
     if memory := memory_next_time(attempts):
         rows.append((mem_flag(memory.bytes), "a guess: " * memory.is_guess + memory.reason))
     return rows + [(each.setting or "", each.description) for each in settings_next_time(attempts)]
+
+
+def _painted(text: str, cause: str, use_colour: bool) -> str:
+    return f"\x1b[{_COLOUR_CODES[tone(cause)]}m{text}\x1b[0m" if use_colour else text
+
+
+def _attempts(summary: Summary, use_colour: bool) -> list[str]:
+    rows = [list(ATTEMPT_COLUMNS)]
+    rows += [list(map(printable, attempt_cells(each, summary))) for each in summary.attempts]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    heading, *padded = ([*map(str.ljust, row, widths)] for row in rows)
+    lines, indent = ["  ".join(heading).rstrip()], " " * (widths[0] + 4)
+    for attempt, cells in zip(summary.attempts, padded, strict=True):
+        cells[_CAUSE_COLUMN] = _painted(cells[_CAUSE_COLUMN], attempt.cause, use_colour)
+        lines.append("  ".join(cells).rstrip())
+        lines += [indent + printable(line) for line in attempt_details(attempt)]
+    return lines
+
+
+def _next_time(summary: Summary) -> list[str]:
+    rows = next_time(summary)
+    width = max((len(setting) for setting, _ in rows), default=0)
+    lines = [f"  {setting:<{width}}  {why}" if setting else f"  {why}" for setting, why in rows]
+    return ["next time", *map(printable, lines)] if rows else []
+
+
+def as_text(summary: Summary, *, use_colour: bool) -> str:
+    rows = [f"  {name:<4}  {text}" for name, text in facts(summary)]
+    nodes = [f"  {node_line(node)}" for node in summary.nodes if summary.node_count > 1]
+    title = _painted(printable(headline(summary)), summary.outcome, use_colour)
+    blocks = [
+        [title, *map(printable, rows + nodes)],
+        _attempts(summary, use_colour) if summary.attempts else [],
+        _next_time(summary),
+        [f"note: {printable(note)}" for note in summary.notes],
+    ]
+    return "\n\n".join("\n".join(block) for block in blocks if block)

@@ -1,35 +1,43 @@
-"""One run of the user's launcher, from its start until no process of it is left."""
+"""One run of the user's launcher, from its start until no process of it is left.
 
-import os
+Each turn listens to the ranks, takes a snapshot, and carries out what `policy.decide` makes of it.
+"""
+
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import dataclass, field, replace
 
-from safelaunch.policy.causes import MEMORY_CAUSES, Cause
-from safelaunch.policy.diagnose import Diagnosis, Evidence, diagnose, was_killed
-from safelaunch.policy.end_state import is_memory_tight
-from safelaunch.policy.ending import has_last_words
-from safelaunch.policy.outcome import Outcome
-from safelaunch.policy.records import Saved
-from safelaunch.policy.remedies.row import Adjustments
-from safelaunch.protocol import SOCKET_NAME, Progress
-from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.desks.guard import DifferentJobError
-from safelaunch.supervisor.desks.loading import LoadDesk
-from safelaunch.supervisor.desks.routing import Desks
-from safelaunch.supervisor.leftovers import release_build_locks
-from safelaunch.supervisor.machinery import Machinery
-from safelaunch.supervisor.outside import Outside
-from safelaunch.supervisor.roster import Roster
-from safelaunch.supervisor.server import Server
-from safelaunch.supervisor.stopping import Stopper
-from safelaunch.supervisor.watch.gauge import Gauge
-from safelaunch.supervisor.watch.inquest import Inquest
-from safelaunch.supervisor.watch.monitor import Monitor
+from safelaunch.causes import Cause
+from safelaunch.checkpoints.handlers.emergency import EmergencySave
+from safelaunch.errors import DifferentJobError, best_effort
+from safelaunch.failures.policy.diagnosis import Diagnosis, diagnose
+from safelaunch.failures.policy.ending import has_last_words
+from safelaunch.failures.policy.outcome import Outcome
+from safelaunch.failures.post_mortem import PostMortem
+from safelaunch.multinode.one_node import Nodes
+from safelaunch.protocol import Phase, Progress
+from safelaunch.protocol.debug import log, log_swallowed
+from safelaunch.ranks.registry import RankRegistry
+from safelaunch.ranks.server import Server
+from safelaunch.ranks.tree import ProcessTree
+from safelaunch.supervisor.policy import (
+    Action,
+    Decision,
+    Finding,
+    Route,
+    Signalled,
+    Snapshot,
+    Stop,
+    decide,
+)
+from safelaunch.supervisor.routing import Router
+from safelaunch.supervisor.signals import JobSignals
 
 _EXIT_POLL_S = 0.005
-_SILENCE_WORTH_A_LINE_S = 120
+_MOST_LAST_MESSAGES = 100
 # What outlives the launcher gets time to end by itself, as a `tee` or an upload does, and then
 # SIGTERM and time for a save.
 _STRAGGLER_FLUSH_S = 0.5
@@ -37,176 +45,190 @@ _STRAGGLER_GRACE_AFTER_SUCCESS_S = 10
 _STRAGGLER_GRACE_S = 30
 
 
+@dataclass(frozen=True)
+class Duty:
+    """Something to do at each tick. It may find reasons to end the attempt."""
+
+    name: str  # fits after "going on without"
+    tick: Callable[[float, Stop], Iterable[Finding] | None]
+    outlasts_job: bool = False
+
+
+@dataclass
 class Attempt:
-    def __init__(
-        self,
-        run: RunContext,
-        machinery: Machinery,
-        adjustments: Adjustments,
-        handed: tuple[Saved, str] | None,
-    ) -> None:
-        self._run = run
-        self._machinery = machinery
-        self._tree = tree = machinery.tree
-        gauge = Gauge(machinery.containment, tree, os.environ)
-        seed = run.history.opened.seed if run.history.opened else 0
-        self._roster = roster = Roster(
-            seed, adjustments, run.settings.launcher == "none", machinery.runtime.folder
-        )
-        loads = LoadDesk(
-            share_weights=run.settings.share_weights,
-            adjustments=adjustments,
-            scratch_name=machinery.runtime.scratch_name,
-            headroom_bytes=gauge.headroom_bytes,
-            say=run.say,
-        )
-        self._desks = desks = Desks(
-            run,
-            adjustments,
-            handed,
-            loads,
-            self._is_tight,
-            roster,
-            machinery.planner,
-            gauge.headroom_bytes,
-        )
-        self._monitor = monitor = Monitor(run, machinery, gauge, roster, desks, adjustments)
-        self._stopper = Stopper(
-            run,
-            machinery.signals,
-            tree,
-            roster,
-            desks.rescue,
-            monitor.pulse,
-            monitor.witness.oom_killer,
-        )
-        self._inquest = Inquest(run, machinery, roster, desks, monitor, self._stopper)
-        self._outside = Outside(run, machinery, roster, desks.rescue, monitor, self._stopper)
-        self._tick_at_s = 0.0
-        self._is_over = False
+    server: Server
+    tree: ProcessTree
+    registry: RankRegistry
+    router: Router
+    nodes: Nodes
+    signals: JobSignals
+    emergency_save: EmergencySave
+    post_mortem: PostMortem
+    duties: Sequence[Duty]
+    check_success: Callable[[], None]  # raises if the job has ended well, yet not as it should
+    at_loop_save: Callable[[int, Stop], Iterable[Finding]]
+    tick_every_s: Callable[[], float]
+    grace_period_s: float
+    say: Callable[[str], None]
+    _stop: Stop = field(default_factory=Stop)
+    _events: deque[Signalled | Finding] = field(default_factory=deque)
+    _tick_at_s: float = 0.0
+    _is_over: bool = False
 
-    def run(self, argv: Sequence[str], environ: Mapping[str, str]) -> Outcome:
-        with (
-            closing(Server(self._machinery.runtime.folder / SOCKET_NAME)) as server,
-            closing(self._roster),
-        ):
-            server.wake_on(self._run.nodes.wake_descriptor())
-            self._roster.launcher_pid = self._tree.start(
-                argv, environ, self._machinery.containment.join
-            )
+    def run(
+        self, argv: Sequence[str], environ: Mapping[str, str], join_cgroup: Callable[[], None]
+    ) -> Outcome:
+        with closing(self.server), closing(self.registry), closing(self.post_mortem):
+            self.server.wake_on(self.nodes.wake_descriptor())
+            self.registry.launcher_pid = self.tree.start(argv, environ, join_cgroup)
             try:
-                while (evidence := self._evidence_of_end(server)) is None:
-                    wait_s = max(0.0, self._tick_at_s - time.monotonic())
-                    self._listen(
-                        server,
-                        min(wait_s, _EXIT_POLL_S) if self._roster.launcher_is_exiting() else wait_s,
-                    )
-                self._is_over = True
-                outcome = self._inquest.outcome(diagnose(evidence), evidence)
-                if outcome.diagnosis.cause != Cause.SUCCESS:
-                    self._run.nodes.raise_alarm()
-                if has_last_words(outcome, self._run.nodes.count):
-                    self._let_stragglers_finish(server, outcome.diagnosis.cause == Cause.SUCCESS)
-                return outcome
+                while (end := self._turn(self._wait_s())) is None:
+                    pass
+                return self._conclude(end)
             except DifferentJobError as error:
-                evidence = self._inquest.evidence(launcher_status=0)
-                return self._inquest.outcome(Diagnosis(Cause.DIFFERENT_JOB), evidence, str(error))
+                log_swallowed()
+                evidence = self.post_mortem.evidence(launcher_status=0)
+                diagnosis = Diagnosis(error.cause or Cause.DIFFERENT_JOB)
+                return self.post_mortem.outcome(diagnosis, evidence, str(error))
             finally:
-                self._tree.kill()
-                release_build_locks(self._machinery.runtime.folder)
-                self._monitor.timeline.flush()
+                self.tree.kill()
 
-    def _listen(self, server: Server, timeout_s: float) -> bool:
-        """Whether anything arrived."""
-        heard = has_new_phase = False
-        for rank, message in server.receive(timeout_s):
-            heard = True
-            self._roster.read_board()
-            has_new_phase |= isinstance(message, Progress)
-            if message is None:
-                self._roster.drop(rank)
-                self._desks.loads.drop(rank)
-                self._desks.engines.drop(rank)
-            else:
-                self._desks.handle(rank, message)
-        self._run.nodes.tick()
-        if (now_s := time.monotonic()) >= self._tick_at_s or has_new_phase:
-            self._tick(now_s)
-            self._tick_at_s = now_s + self._monitor.watchdog.sample_every_s()
+    def _turn(self, wait_s: float) -> Decision | None:
+        """Returns the decision that ends the attempt, if there is one."""
+        self._observe(wait_s)
+        while True:
+            event = self._events.popleft() if self._events else None
+            decision = decide(self._snapshot(event))
+            self._carry_out(decision)
+            if decision.action in (Action.KILL, Action.ENDED):
+                return decision
+            is_at_rest = event is None and decision.action is Action.GO_ON
+            if is_at_rest and not self._follow_emergency_save():
+                return None
+
+    def _wait_s(self) -> float:
+        wait_s = max(0.0, self._tick_at_s - time.monotonic())
+        return min(wait_s, _EXIT_POLL_S) if self.registry.launcher_is_exiting() else wait_s
+
+    def _observe(self, wait_s: float) -> None:
+        has_new_phase = Progress in self._listen(wait_s)
+        self.tree.reap()
+        has_ended = self.registry.launcher_pid in self.tree.statuses
+        has_failed_elsewhere = self.nodes.alarmed_for_s() is not None
+        for _ in range(_MOST_LAST_MESSAGES if has_ended or has_failed_elsewhere else 0):
+            if not self._listen(0):
+                break
+        now_s, findings = time.monotonic(), list[Finding]()
+        # All nodes learn of a hang at once, and it may be ours.
+        is_due = now_s >= self._tick_at_s or has_new_phase or has_failed_elsewhere
+        if is_due:
+            findings += self._tick(now_s, is_job_over=has_ended and self._stop.signal is None)
+            self._tick_at_s = now_s + self.tick_every_s()
+        if steps := self.emergency_save.take_loop_save():
+            with best_effort("a forecast", self.say):
+                findings += self.at_loop_save(steps, self._stop)
+        if is_due or has_ended:  # first, or a kill would leave one of them unheeded
+            are_wanted = self.emergency_save.is_possible() and not self._stop.has_reached_script
+            self._events += self.signals.take(now_s, should_defer=are_wanted)
+        self._events += findings
+
+    def _listen(self, timeout_s: float) -> set[type]:
+        """The kinds of message that arrived."""
+        heard: set[type] = set()
+        for rank, message in self.server.receive(timeout_s):
+            heard.add(type(message))
+            self.registry.read_step_state()
+            self.router.handle(rank, message)
+        with best_effort("news from the other nodes", self.say):
+            self.nodes.tick()
         return heard
 
-    def _tick(self, now_s: float) -> None:
-        self._roster.read_board()
-        try:
-            if not self._is_over:
-                self._monitor.tick(now_s)
-                self._outside.tick()
-            self._desks.loads.tick(now_s)
-            self._desks.rescue.tick()
-            self._run.journal.beat()
-        except Exception as error:  # a failure of ours must not end a healthy job
-            self._run.say(f"going on without a measurement: {type(error).__name__}: {error}")
-        self._stopper.tick(now_s)
-        if (
-            not self._roster.ranks()
-            and now_s - self._monitor.first.time_s > _SILENCE_WORTH_A_LINE_S
-        ):
-            self._run.say("no rank has reported in, so we cannot see this job's steps or saves")
+    def _tick(self, now_s: float, is_job_over: bool) -> list[Finding]:
+        self.registry.read_step_state()
+        findings: list[Finding] = []
+        for duty in self.duties:
+            if duty.outlasts_job or not (self._is_over or is_job_over):
+                with best_effort(duty.name, self.say):
+                    findings += duty.tick(now_s, self._stop) or ()
+        return findings
 
-    def _evidence_of_end(self, server: Server) -> Evidence | None:
-        """None while the attempt should go on."""
-        self._tree.reap()
-        rescue, stopper = self._desks.rescue, self._stopper
-        if stopper.must_end_now or self._monitor.intervention:
-            return self._inquest.evidence(-signal.SIGKILL, self._monitor.intervention)
-        if rescue.saved_step is not None and stopper.signal is None:
-            return self._inquest.evidence(-signal.SIGKILL, rescue.reason)
-        if (status := self._tree.statuses.get(self._roster.launcher_pid)) is not None:
-            self._hear_last_words(server)
-            stopper.launcher_has_ended(status)
-            stopper.tick(time.monotonic())
-            return None if stopper.is_saving else self._inquest.evidence(status)
-        if self._outside.has_ended_elsewhere():
-            self._hear_last_words(server)
-            self._tick(time.monotonic())  # all nodes learn of a hang at once, and it may be ours
-            bystander = None if self._roster.failures() else Diagnosis(Cause.NODE_LOST)
-            return self._inquest.evidence(1, self._monitor.intervention or bystander)
-        # Waiting for the launcher would cost seconds, and bury the cause under its traceback.
-        # Under `none` the command may be a shell script that deals with the failure itself.
-        may_cut_short = self._run.settings.launcher != "none" and not self._run.history.stood_back
-        if may_cut_short and any(map(was_killed, self._roster.failures())):
-            evidence = self._inquest.evidence(launcher_status=1)
-            if diagnose(evidence).cause in (Cause.OUT_OF_MEMORY, Cause.KILLED):
-                return evidence
-        return None
+    def _snapshot(self, event: Signalled | Finding | None) -> Snapshot:
+        now_s, stop, save = time.monotonic(), self._stop, self.emergency_save
+        status = self.tree.statuses.get(self.registry.launcher_pid)
+        is_saving = any(rank.phase == Phase.SAVE for rank in self.registry.ranks())
+        has_failed_rank = bool(self.registry.failures())
+        is_late = stop.signal is not None and now_s > stop.deadline_s
+        return Snapshot(
+            now_s=now_s,
+            stop=stop,
+            grace_period_s=self.grace_period_s,
+            event=event,
+            are_deferring=self.signals.are_deferred(),
+            have_handler=self.signals.ranks_have_handler(stop.signal or -min(status or 0, 0)),
+            can_save_on_demand=save.can_save is not None,
+            next_own_save_s=0.0 if is_saving else save.next_loop_save_s(),
+            is_finishing=self.registry.is_finishing(),
+            is_writing=is_late and self.registry.is_writing_a_save(now_s),
+            has_saved=save.saved_step is not None,
+            save_has_failed=save.has_failed,
+            launcher_status=status,
+            has_failed_rank=has_failed_rank,
+            has_killed_rank=has_failed_rank
+            and self.post_mortem.has_killed_rank(stop.signal, stop.has_reached_script),
+            failed_elsewhere_for_s=self.nodes.alarmed_for_s(),
+            is_over=self._is_over,
+        )
 
-    def _hear_last_words(self, server: Server) -> None:
-        for _ in range(100):
-            if not self._listen(server, 0):
-                break
+    def _carry_out(self, decision: Decision) -> None:
+        self._stop = decision.stop
+        if decision.action is not Action.GO_ON or decision.route:
+            log(f"decided: {decision}")
+        if decision.line:
+            self.say(decision.line)
+        if decision.action is Action.SAVE and decision.reason:
+            self.nodes.ask_to_stop(decision.reason)
+        if decision.route:
+            self.signals.deliver(decision.signal, decision.route)
+        if decision.action is Action.STOP and decision.route is not Route.SAVED_RANKS:
+            self.emergency_save.release()
 
-    def _let_stragglers_finish(self, server: Server, after_success: bool) -> None:
+    def _follow_emergency_save(self) -> bool:
+        """Whether it has just ended, well or badly."""
+        with best_effort("a look at the rescue save", self.say):
+            return self.emergency_save.tick(is_wanted=self._stop.reason is not None)
+        self.emergency_save.give_up()
+        return False
+
+    def _conclude(self, end: Decision) -> Outcome:
+        self._is_over, stop = True, end.stop
+        evidence = self.post_mortem.evidence(
+            end.status, end.reason, stop.signal, stop.has_reached_script
+        )
+        outcome = self.post_mortem.outcome(diagnose(evidence), evidence)
+        is_success = outcome.diagnosis.cause == Cause.SUCCESS
+        if is_success and not evidence.failures:
+            self.check_success()
+        if not is_success:
+            self.nodes.raise_alarm()
+        if end.action is Action.ENDED and has_last_words(outcome, self.nodes.count):
+            self._let_stragglers_finish(is_success)
+        return outcome
+
+    def _let_stragglers_finish(self, after_success: bool) -> None:
         wait_s = _STRAGGLER_GRACE_AFTER_SUCCESS_S if after_success else _STRAGGLER_FLUSH_S
-        if self._empties_within(server, wait_s):
+        if self._is_done_within(wait_s):
             return
         if after_success:
-            self._run.say(f"ending what the job left running: {', '.join(self._tree.names())}")
-        self._stopper.lower_shields()
-        self._tree.send(signal.SIGTERM)
-        self._empties_within(server, _STRAGGLER_GRACE_S)
+            self.say(f"ending what the job left running: {', '.join(self.tree.names())}")
+        self._stop = replace(self._stop, has_reached_script=True)
+        self.signals.deliver(signal.SIGTERM, Route.ALREADY_THERE)
+        self.tree.send(signal.SIGTERM)
+        self._is_done_within(_STRAGGLER_GRACE_S)
 
-    def _empties_within(self, server: Server, timeout_s: float) -> bool:
+    def _is_done_within(self, timeout_s: float) -> bool:
+        """Whether no process is left by then, or none is to be waited for."""
         deadline_s = time.monotonic() + timeout_s
-        self._tree.reap()
-        while self._tree.members():
-            if self._stopper.must_end_now or time.monotonic() > deadline_s:
+        while self.tree.members() and self._turn(0.01) is None:
+            if time.monotonic() > deadline_s:
                 return False
-            self._listen(server, 0.01)
-            self._tree.reap()
         return True
-
-    def _is_tight(self) -> bool:
-        causes = {each.cause for each in self._run.history.endings}
-        peak_bytes = max(self._monitor.timeline.peak_bytes_by_phase.values(), default=0)
-        ran_out = not causes.isdisjoint(MEMORY_CAUSES)
-        return is_memory_tight(peak_bytes, self._machinery.containment.budget, ran_out)

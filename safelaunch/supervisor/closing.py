@@ -1,89 +1,127 @@
 """The ways in which a launch ends: its last lines, its last record, and what it releases."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
-from safelaunch.policy import records
-from safelaunch.policy.causes import Cause
-from safelaunch.policy.continuation import DELIBERATE_ENDINGS
-from safelaunch.policy.diagnose import cause_of_stop
-from safelaunch.policy.ending import Ending, slurm_shortfall_bytes
-from safelaunch.policy.outcome import Outcome
-from safelaunch.policy.remedies.row import Adjustments
-from safelaunch.policy.retry import Decision
-from safelaunch.policy.verdicts import advice
-from safelaunch.policy.wording import signal_name
-from safelaunch.supervisor.context import RunContext
-from safelaunch.supervisor.disk.vault import own
-from safelaunch.supervisor.limits.containment import Containment
-from safelaunch.supervisor.naming import shown, shown_save
+from safelaunch.causes import Cause
+from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
+from safelaunch.checkpoints.policy.safety import size_bytes_of
+from safelaunch.failures.policy.advice import advice
+from safelaunch.failures.policy.diagnosis import cause_of_stop
+from safelaunch.failures.policy.ending import Ending, slurm_shortfall_bytes
+from safelaunch.failures.policy.outcome import Outcome
+from safelaunch.failures.policy.retry import Decision
+from safelaunch.host.files import shown
+from safelaunch.journal.file import Journal
+from safelaunch.journal.policy import records
+from safelaunch.journal.policy.identity import DELIBERATE_ENDINGS
+from safelaunch.memory.containment import Containment
+from safelaunch.multinode.one_node import Nodes
+from safelaunch.protocol import Phase
+from safelaunch.remedies.row import Adjustments
+from safelaunch.settings import Settings
+from safelaunch.sizes import format_size
+from safelaunch.wording import signal_name
 
 
-def with_advice(
-    run: RunContext,
-    containment: Containment,
-    ending: Ending,
-    outcome: Outcome,
-    decision: Decision,
-    adjustments: Adjustments,
-) -> Ending:
-    cause = ending.cause
-    if decision.retry or cause == Cause.SUCCESS or not ending.is_ours:
+class Closing:
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        manager: CheckpointManager,
+        containment: Containment,
+        nodes: Nodes,
+        say: Callable[[str], None],
+        report: Callable[[str], None],
+    ) -> None:
+        self._history = journal.history
+        self._settings = settings
+        self._journal = journal
+        self._manager = manager
+        self._containment = containment
+        self._nodes = nodes
+        self._say = say
+        self._report = report
+
+    def with_advice(
+        self,
+        ending: Ending,
+        outcome: Outcome,
+        decision: Decision,
+        adjustments: Adjustments,
+    ) -> Ending:
+        cause = ending.cause
+        if decision.retry or cause == Cause.SUCCESS or not ending.is_ours:
+            return ending
+        table, blamed = self._settings.remedy_table, outcome.diagnosis.blamed
+        offers = table.offers(cause, outcome.phases, outcome.usage, adjustments)
+        swap_hints = []
+        if cause == Cause.OUT_OF_MEMORY:
+            phase = blamed.phase if blamed else Phase.DATA
+            swap_hints = self._containment.swap_advice(phase, outcome.usage)
+        lines = advice(outcome, offers, swap_hints, self._history.leak)
+        return replace(
+            ending, advice=tuple(lines), shortfall_bytes=slurm_shortfall_bytes(cause, outcome)
+        )
+
+    def finish(self, outcome: Outcome, decision: Decision, ending: Ending) -> Ending:
+        cause = ending.cause
+        lines = []
+        if cause == Cause.SUCCESS:
+            self._manager.release_all(
+                but=None
+                if ending.is_clean
+                else self._manager.keep_newest(only_an_emergency_save=True)
+            )
+            if self._history.attempts > 1:
+                folder = outcome.model_folder
+                where = f"; the final model is in {shown(folder)}" if folder else ""
+                lines.append(f"finished in attempt {self._history.attempts}{where}")
+        else:
+            if decision.reason:
+                lines.append(f"not retrying: {decision.reason}")
+            lines += ending.advice
+            is_continuable = cause not in (Cause.DIFFERENT_JOB, Cause.BAD_CHECKPOINT)
+            if is_continuable and (latest := own(self._manager.latest_good())):
+                how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
+                verb = "continues from" if self._journal.catch_up() else "may not know of"
+                lines.append(f"{how} {verb} {shown_save(*latest)}")
+                if cause == Cause.DISK_FULL and latest[0].is_safety:
+                    size = format_size(size_bytes_of(latest[0]))
+                    lines.append(f"that one takes {size} of the disk, in {shown(latest[1])}")
+            self._manager.release_spare_backups()
+        if (leak := self._history.leak) and not any(leak in line for line in lines):
+            lines.append(f"host RAM did not stay level: {leak}")
+        self._journal.append(records.LaunchEnded(cause, ending.advice))
+        if lines and self._nodes.speaks:
+            (self._report if cause == Cause.SUCCESS else self._say)("\n".join(lines))
         return ending
-    lines = advice(outcome)
-    lines += run.settings.remedy_table.offers(cause, outcome.phases, outcome.usage, adjustments)
-    if cause == Cause.OUT_OF_MEMORY:
-        lines += containment.swap_advice(outcome)
-    return replace(
-        ending, advice=tuple(lines), shortfall_bytes=slurm_shortfall_bytes(cause, outcome)
-    )
 
+    def stop_between_attempts(self, stop_signal: int) -> Ending:
+        lines = (f"stopped by {signal_name(stop_signal)}",)
+        ending = Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
+        self._nodes.leave(ending)
+        self._manager.release_spare_backups()
+        self._journal.append(records.LaunchEnded(ending.cause))
+        return ending
 
-def finish(run: RunContext, outcome: Outcome, decision: Decision, ending: Ending) -> Ending:
-    cause = ending.cause
-    lines = []
-    if cause == Cause.SUCCESS:
-        run.vault.release_all(keep_rescue=not ending.is_clean)
-        if run.history.attempts > 1:
-            folder = outcome.model_folder
-            where = f"; the final model is in {shown(folder)}" if folder else ""
-            lines.append(f"finished in attempt {run.history.attempts}{where}")
-    else:
-        if decision.reason:
-            lines.append(f"not retrying: {decision.reason}")
-        lines += ending.advice
-        is_continuable = cause not in (Cause.DIFFERENT_JOB, Cause.BAD_CHECKPOINT)
-        if is_continuable and (latest := own(run.vault.latest_good())):
-            how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
-            verb = "continues from" if run.journal.catch_up() else "may not know of"
-            lines.append(f"{how} {verb} {shown_save(*latest)}")
-        run.vault.release_spare_twins()
-    run.journal.append(records.LaunchEnded(cause))
-    if lines and run.nodes.speaks:
-        (run.report if cause == Cause.SUCCESS else run.say)("\n".join(lines))
-    return ending
-
-
-def stop_between_attempts(run: RunContext, stop_signal: int) -> Ending:
-    lines = (f"stopped by {signal_name(stop_signal)}",)
-    ending = Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
-    run.nodes.leave(ending)
-    run.vault.release_spare_twins()
-    run.journal.append(records.LaunchEnded(ending.cause))
-    return ending
-
-
-def give_up(run: RunContext, ending: Ending) -> Ending:
-    """Another node's ranks may still be writing, so the files wait for the next launch."""
-    history, journal = run.history, run.journal
-    if history.attempt_ended_s == math.inf:
-        journal.append(records.AttemptEnded(ending.cause, history.adjustments, history.adjustments))
-    journal.append(records.LaunchEnded(ending.cause))
-    can_continue = ending.cause in (Cause.NODE_LOST, Cause.TERMINATED) and not history.stood_back
-    lines = [
-        *ending.lines,
-        *["the same command on every node continues the run"] * can_continue,
-    ]
-    if run.nodes.speaks or ending.cause == Cause.NODE_LOST:  # it may be node 0 that is
-        run.report("\n".join(lines))
-    return ending
+    def give_up(self, ending: Ending) -> Ending:
+        """Another node's ranks may still be writing, so the files wait for the next launch."""
+        history, journal = self._history, self._journal
+        if history.attempt_ended_s == math.inf:
+            journal.append(
+                records.AttemptEnded(ending.cause, history.adjustments, history.adjustments)
+            )
+        journal.append(records.LaunchEnded(ending.cause))
+        can_continue = (
+            ending.cause in (Cause.NODE_LOST, Cause.TERMINATED) and not history.passive_reason
+        )
+        lines = [
+            *ending.lines,
+            *["the same command on every node continues the run"] * can_continue,
+        ]
+        if self._nodes.speaks or ending.cause == Cause.NODE_LOST:  # it may be node 0 that is
+            self._report("\n".join(lines))
+        return ending

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from safelaunch.job.command import Command
 from safelaunch.job.flag_table import find_launcher
-from safelaunch.policy.remedies.own import OWN_PREFIX, OwnRemedy
-from safelaunch.policy.remedies.row import Adjustments
-from safelaunch.policy.remedies.tuning import ALLOCATOR
+from safelaunch.journal.policy.records import OWN_PREFIX
 from safelaunch.protocol import (
     ATTEMPT_VARIABLE,
     CHECKPOINT_VARIABLE,
     RANK_VARIABLE,
     RUNTIME_DIR_VARIABLE,
 )
+from safelaunch.remedies.row import Adjustments
+from safelaunch.remedies.table import OwnRemedy
+from safelaunch.remedies.tuning import ALLOCATOR
 from safelaunch.sizes import KIB
 
 _BOOT_FOLDER = Path(__file__).parents[1] / "agent" / "boot"

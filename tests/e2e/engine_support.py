@@ -16,7 +16,8 @@ from pathlib import Path
 
 import psutil
 
-from safelaunch.host.cgroups import read_counters
+from safelaunch.host.files import read_counters
+from safelaunch.protocol.training import state_file_name
 from tests import harness
 
 TRAIN = harness.JOBS / "engine_train.py"
@@ -33,13 +34,15 @@ EXACT_MALLOC = {"MALLOC_MMAP_THRESHOLD_": 128 << 10}
 SPARE = {"README.md", "zero_to_fp32.py", "zero_to_torch.py", "training_args.bin", "config.json"}
 SPARE |= {"generation_config.json", "adapter_config.json"}
 SPARE |= {"model.safetensors", "adapter_model.safetensors"}
+# The journal vouches for these.
+SPARE |= {state_file_name(rank, is_addition) for rank in (0, 1) for is_addition in (False, True)}
 _SAMPLE_EVERY_S = 0.004
 _SURVEY_EVERY_S = 0.1
 # Starts safelaunch with remedies in force, since few of them can be earned without a GPU.
 _WITH_REMEDIES = """
 import json, sys
 from safelaunch.cli.main import main
-from safelaunch.supervisor.planning import Planner
+from safelaunch.plan.planner import Planner
 remedies = dict.fromkeys(json.loads(sys.argv.pop(1)), 1)
 Planner.check = lambda _: remedies
 sys.exit(main())

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import common
+import process_group
 import torch
 import transformers
 
@@ -60,7 +61,8 @@ def save_and_tear(value, path, *args, real_save=torch.save, **kwargs):
         Path(path).write_bytes(whole)
 
 
-torch.save = save_and_tear
+if "save-" in os.environ.get("FAULTS", ""):
+    torch.save = save_and_tear
 model = transformers.AutoModelForCausalLM.from_pretrained(options.model)
 # transformers 5 writes the weights from rank 0 alone, even with save_on_each_node.
 model.should_save_on_this_rank = lambda is_main_process: is_main_process
@@ -83,5 +85,4 @@ for call in range(options.calls):
     trainer.train()
     steps_before += trainer.state.global_step
 common.write_result(weights=common.weights_digest(model))
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+process_group.leave()

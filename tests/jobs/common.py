@@ -10,10 +10,10 @@ import sys
 from pathlib import Path
 
 # Imports are most of a test's time. transformers pulls in every optional library that it finds,
-# so hide those that the command line gives no reason for.
+# so hide those that neither the command line nor WANTS gives a reason for.
 for library in ("datasets", "deepspeed", "mlflow", "peft", "wandb"):
     word = {"datasets": "trl_job", "peft": "lora"}.get(library, library)
-    if word not in " ".join([os.path.basename(sys.argv[0]), *sys.argv[1:]]):
+    if word not in " ".join([os.path.basename(sys.argv[0]), *sys.argv[1:], os.getenv("WANTS", "")]):
         sys.modules[library] = None
 gc.set_threshold(1_000_000)
 atexit.register(gc.freeze)  # or the exit spends a second on collecting
@@ -25,6 +25,8 @@ RANK = int(os.environ.get("RANK", 0))
 
 def fault(place):
     """FAULTS="step-5@1 save-8" kills rank 1 at the first place and rank 0 at the second, once."""
+    if "SAFETY" in os.environ and place.startswith("step-"):
+        __import__("safety_faults").step_begins(int(place.removeprefix("step-")))
     for entry in os.environ.get("FAULTS", "").split():
         wanted, _, rank = entry.partition("@")
         if wanted == place and int(rank or 0) == RANK and not Path(f"fired-{entry}").exists():

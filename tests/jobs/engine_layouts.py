@@ -4,6 +4,7 @@ from pathlib import Path
 
 import deepspeed
 import engine_stand_ins
+import process_group
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
@@ -56,4 +57,4 @@ PartialState()
 for build in (experts, pipeline):
     for stage in (0, 1):
         write(build, stage)
-dist.destroy_process_group()
+process_group.leave()

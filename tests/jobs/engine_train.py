@@ -15,9 +15,11 @@ import time
 from contextlib import ExitStack
 from itertools import groupby
 from pathlib import Path
+from unittest.mock import patch
 
 import common
 import engine_stand_ins
+import process_group
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, FullyShardedDataParallelPlugin
@@ -47,11 +49,13 @@ parser.add_argument("--start", help="the checkpoint to resume from")
 parser.add_argument("--loop", action="store_true", help="by hand, with save_state")
 parser.add_argument("--late-arguments", action="store_true", help="load the model first")
 parser.add_argument("--full-device", type=int, metavar="MIB", help="see engine_stand_ins")
-watcher = None
+parser.add_argument("--copies-overlap", action="store_true", help="see `copies_overlapping`")
+watcher = current_phase = None
 
 
 def mark(phase):
-    global watcher
+    global watcher, current_phase
+    current_phase = phase
     if "PHASE_SOCKET" in os.environ:
         dist.barrier()
         if common.RANK == 0:
@@ -204,10 +208,27 @@ def settings_in_force(engine):
     return json.loads(zero.model_dump_json()) | {"optimizer": type(engine.basic_optimizer).__name__}
 
 
+def copies_overlapping():
+    """All ranks hold their copies of the weights at once, as when copying takes seconds.
+
+    A small model is copied so fast that one rank may drop its copy before the other has made one.
+    """
+    get_state_dict = Accelerator.get_state_dict
+
+    def get_and_hold(*args, **kwargs):
+        weights = get_state_dict(*args, **kwargs)
+        mark(current_phase)  # waits for all ranks, and for the watcher to measure
+        return weights
+
+    return patch.object(Accelerator, "get_state_dict", get_and_hold)
+
+
 def train(job):
     with ExitStack() as stand_ins:
         if job.full_device:
             stand_ins.enter_context(engine_stand_ins.full_device(job.full_device << 20))
+        if job.copies_overlap:
+            stand_ins.enter_context(copies_overlapping())
         model, result = with_loop(job) if job.loop else with_trainer(job)
     mark("end")
     if job.engine.startswith("deepspeed"):
@@ -231,7 +252,7 @@ def main():
     gc.set_threshold(700)  # as in any script, now that the imports are over
     for job in jobs:
         train(job)
-    dist.destroy_process_group()
+    process_group.leave()
 
 
 if __name__ == "__main__":

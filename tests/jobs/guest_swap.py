@@ -6,7 +6,7 @@ from pathlib import Path
 from guest_support import CGROUPS, KERNEL_KILLS, MIB, USER, Launch, cgroup, job, run_all, sh
 
 from safelaunch.errors import UsageError
-from safelaunch.host.swap_file import check_place
+from safelaunch.memory.swap_file import check_place
 from safelaunch.sizes import format_size
 
 CAPPED = ["--memory-limit", "64M"]

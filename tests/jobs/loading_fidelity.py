@@ -13,6 +13,7 @@ import os
 import shutil
 from pathlib import Path
 
+import process_group
 import torch
 import transformers
 from safetensors.torch import load_file, save
@@ -217,9 +218,7 @@ def record():
         torch.manual_seed(0)
         results[name] = describe(load())
     (arguments.output / f"rank{rank}.json").write_text(json.dumps(results))
-    if torch.distributed.is_initialized():
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
+    process_group.leave()
 
 
 transformers.logging.set_verbosity_error()

@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import process_group
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
@@ -136,6 +137,4 @@ if arguments.die_after_writes and not Path("killed.json").exists():
     die_while_writing(arguments.die_after_writes)
 train()
 (arguments.output / f"rank{rank}.json").write_text(json.dumps(report))
-if torch.distributed.is_initialized():
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+process_group.leave()

@@ -66,6 +66,12 @@ for epoch in range(step // STEPS_PER_EPOCH, options.epochs):
         common.note_step(step)
         if step % 4 or ("main-only" in shape and not accelerator.is_main_process):
             continue
+        if "renamed" in shape:
+            accelerator.save_state("out/draft")
+            accelerator.wait_for_everyone()
+            if accelerator.is_main_process:
+                os.rename("out/draft", f"out/step_{step}")
+            continue
         folder = accelerator.save_state("out/last" if "one-folder" in shape else f"out/step_{step}")
         common.fault(f"after-save-{step}")
         if "one-folder" in shape and accelerator.is_main_process:

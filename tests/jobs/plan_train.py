@@ -1,21 +1,11 @@
-"""An ordinary Trainer script, on random tokens, for comparing the estimate with real runs.
+"""An ordinary Trainer script, on random tokens, for comparing the estimate with real runs."""
 
-With PHASE_LOG set, rank 0 appends the time at which each phase begins.
-"""
-
-import os
 import sys
-import time
 from dataclasses import dataclass
 
 import torch
-from transformers import (
-    AutoModelForCausalLM,
-    HfArgumentParser,
-    Trainer,
-    TrainerCallback,
-    TrainingArguments,
-)
+from plan_marks import mark, watch
+from transformers import AutoModelForCausalLM, HfArgumentParser, Trainer, TrainingArguments
 
 
 @dataclass
@@ -23,25 +13,22 @@ class ScriptArguments:
     model_name_or_path: str
     torch_dtype: str = "auto"
     max_seq_length: int = 32
+    max_eval_samples: int = 0
+    metrics_from: str = "loss"  # or logits, or tokens
     use_peft: bool = False
     lora_r: int = 8
     lora_target_modules: list[str] | None = None
     lora_modules_to_save: list[str] | None = None
 
 
-def mark(phase):
-    if os.environ.get("RANK", "0") == "0" and "PHASE_LOG" in os.environ:
-        with open(os.environ["PHASE_LOG"], "a") as log:
-            print(time.time(), phase, file=log)
+def accuracy(evaluated):
+    predicted = evaluated.predictions
+    tokens = predicted.argmax(-1) if predicted.ndim == 3 else predicted
+    return {"accuracy": (tokens[:, :-1] == evaluated.label_ids[:, 1:]).mean()}
 
 
-class MarkPhases(TrainerCallback):
-    def on_step_begin(self, args, state, control, **kwargs):
-        mark("train")
-
-    def on_step_end(self, args, state, control, **kwargs):
-        if control.should_save:
-            mark("save")
+def likeliest(logits, labels):
+    return logits.argmax(-1)
 
 
 def main():
@@ -69,10 +56,18 @@ def main():
             modules_to_save=script.lora_modules_to_save,
         )
         model = get_peft_model(model, lora)
-    shape = (64, script.max_seq_length)
+    shape = (max(64, script.max_eval_samples), script.max_seq_length)
     tokens = torch.randint(model.config.vocab_size, shape, generator=torch.manual_seed(0))
     rows = [{"input_ids": row, "labels": row} for row in tokens]
-    trainer = Trainer(model=model, args=training, train_dataset=rows, callbacks=[MarkPhases()])
+    trainer = Trainer(
+        model=model,
+        args=training,
+        train_dataset=rows,
+        eval_dataset=rows[: script.max_eval_samples] or None,
+        compute_metrics=None if script.metrics_from == "loss" else accuracy,
+        preprocess_logits_for_metrics=likeliest if script.metrics_from == "tokens" else None,
+    )
+    watch(trainer)
     trainer.train(resume_from_checkpoint=training.resume_from_checkpoint)
     if training.deepspeed:
         assert type(trainer.model_wrapped).__name__ == "DeepSpeedEngine"

@@ -74,12 +74,13 @@ class Accelerator:
     project_configuration = types.SimpleNamespace(automatic_checkpoint_naming=False)
 
     distributed_type = "NO"
-    prepare = get_state_dict = print  # hooked, and never called
+    prepare = get_state_dict = _prepare_deepspeed = print  # hooked, and never called
 
-    def __init__(self):
+    def __init__(self, project_dir=None, project_config=None):
         pass
 
-    def save_state(self, folder):
+    def save_state(self, output_dir):
+        folder = output_dir
         os.makedirs(folder, exist_ok=True)
         if RANK == 0:
             header = json.dumps({"w": {"data_offsets": [0, STATE_BYTES]}}).encode()
@@ -88,7 +89,8 @@ class Accelerator:
             write_archive(Path(folder, "optimizer.bin"), state["optimizer"])
         write_archive(Path(folder, f"random_states_{RANK}.pkl"), state["random"])
 
-    def load_state(self, folder):
+    def load_state(self, input_dir):
+        folder = input_dir
         state["weights"] = Path(folder, "model.safetensors").read_bytes()[-32:]
         state["optimizer"] = read_archive(Path(folder, "optimizer.bin"))
         state["random"] = read_archive(Path(folder, f"random_states_{RANK}.pkl"))
@@ -102,7 +104,7 @@ def offer(name, **members):
 
 
 sys.modules["torch"] = types.ModuleType("torch")
-offer("accelerate.accelerator", Accelerator=Accelerator)
+offer("accelerate.accelerator", Accelerator=Accelerator, fsdp2_prepare_model=print)
 offer(
     "torch.optim.optimizer",
     register_optimizer_step_pre_hook=hooks["pre"].append,

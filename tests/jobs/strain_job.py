@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import common
+import process_group
 import torch
 import transformers
 
@@ -40,7 +41,7 @@ def once(name, step):
 
 def fill_to(share):
     """Of the limit of the cgroup that safelaunch has made for us."""
-    from safelaunch.host.cgroups import own_cgroup
+    from safelaunch.memory.cgroups.reading import own_cgroup
 
     group = own_cgroup()
     while group.used_bytes() > group.limit_bytes() * share and held:
@@ -202,8 +203,15 @@ arguments = {
 }
 for word in sys.argv[2:]:
     arguments |= json.loads(word)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+if "float" in strain:
+    model = model.float()
+if "lora" in strain:
+    import peft
+
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
 trainer = transformers.Trainer(
-    model=transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]),
+    model=model,
     args=transformers.TrainingArguments(**arguments),
     train_dataset=common.rows(12 * int(os.environ.get("WORLD_SIZE", 1))),
     eval_dataset=common.rows(4, seed=1),
@@ -223,6 +231,4 @@ common.write_result(
     epoch=trainer.state.epoch,
     evaluations=[each["step"] for each in trainer.state.log_history if "eval_loss" in each],
 )
-if torch.distributed.is_initialized():
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+process_group.leave()

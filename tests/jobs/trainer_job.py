@@ -8,6 +8,7 @@ import time
 
 import common
 import numpy
+import process_group
 import torch
 import transformers
 from transformers.trainer_utils import get_last_checkpoint
@@ -184,6 +185,4 @@ common.write_result(
     best=os.path.basename(trainer.state.best_model_checkpoint or ""),
     evaluations=counting.evaluations,
 )
-if torch.distributed.is_initialized():
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+process_group.leave()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from safelaunch.host.cgroups import read_text
+from safelaunch.host.files import read_text
 from safelaunch.sizes import MIB
 from tests.harness import ROOT
 from tests.rigs.guest_image import SEARCH_PATH, ImageError, image_folder, tool

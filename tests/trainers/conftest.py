@@ -5,6 +5,8 @@ import pytest
 
 from tests import harness
 
+REPOSITORIES = {"lightning": "Lightning-AI/pytorch-lightning", "nanogpt": "karpathy/nanoGPT"}
+
 
 @pytest.fixture
 def python_of():
@@ -18,18 +20,23 @@ def python_of():
 
 
 @pytest.fixture
-def example():
-    """A script in a checkout of one of Hugging Face's repositories."""
+def checkout():
+    """A file in a checkout of someone else's repository."""
 
-    def find(repository, path):
-        variable = f"{repository.upper()}_CHECKOUT"
-        script = Path(os.environ.get(variable, "")).expanduser().absolute() / "examples" / path
+    def find(name, path):
+        variable = f"{name.upper()}_CHECKOUT"
+        script = Path(os.environ.get(variable, "")).expanduser().absolute() / path
         if not script.is_file():
             pytest.fail(
-                f"needs examples/{path} from huggingface/{repository}: "
+                f"needs {path} from {REPOSITORIES.get(name, f'huggingface/{name}')}: "
                 f"clone that, and run `make trainers {variable}=FOLDER`",
                 pytrace=False,
             )
         return script
 
     return find
+
+
+@pytest.fixture
+def example(checkout):
+    return lambda name, path: checkout(name, f"examples/{path}")

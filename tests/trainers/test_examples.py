@@ -22,6 +22,23 @@ def text_flags(folder):
     )
 
 
+def glue_inputs(tmp_path):
+    """accelerate's examples name a model, data and a metric. A folder comes before the Hub."""
+    inputs = tmp_path / "inputs"
+    shutil.copytree(harness.tiny_model(), inputs / "bert-base-cased")
+    for split, rows in (("train", 6 * 2 * 16), ("validation", 8)):
+        path = inputs / f"nyu-mll/glue/{split}.jsonl"
+        write_rows(path, rows, "sentence1", "sentence2", idx=int, label=lambda row: row % 2)
+    (inputs / "nyu-mll/glue/README.md").write_text(
+        "---\nconfigs:\n- config_name: mrpc\n  data_files:\n"
+        "  - {split: train, path: train.jsonl}\n"
+        "  - {split: validation, path: validation.jsonl}\n---\n"
+    )
+    (inputs / "glue").mkdir()
+    shutil.copy(Path(__file__).with_name("accuracy_metric.py"), inputs / "glue/glue.py")
+    return inputs
+
+
 def check_is_the_scripts_own_resume(trial):
     reason = "the script's own resume code"
     said = trial.check_is_its_own_resume("step_", "--resume_from_checkpoint", reason)
@@ -53,20 +70,7 @@ def test_run_clm_no_trainer(tmp_path, python_of, example):
 
 def test_accelerates_checkpointing_example(tmp_path, python_of, example):
     script = example("accelerate", "by_feature/checkpointing.py")
-    # It names its model, data and metric. A folder of the same name comes before the Hub.
-    inputs = tmp_path / "inputs"
-    shutil.copytree(harness.tiny_model(), inputs / "bert-base-cased")
-    for split, rows in (("train", 6 * 2 * 16), ("validation", 8)):
-        path = inputs / f"nyu-mll/glue/{split}.jsonl"
-        write_rows(path, rows, "sentence1", "sentence2", idx=int, label=lambda row: row % 2)
-    (inputs / "nyu-mll/glue/README.md").write_text(
-        "---\nconfigs:\n- config_name: mrpc\n  data_files:\n"
-        "  - {split: train, path: train.jsonl}\n"
-        "  - {split: validation, path: validation.jsonl}\n---\n"
-    )
-    (inputs / "glue").mkdir()
-    shutil.copy(Path(__file__).with_name("accuracy_metric.py"), inputs / "glue/glue.py")
-
+    inputs = glue_inputs(tmp_path)
     command = launch(script, "--cpu", *flags(output_dir="out", checkpointing_steps=4))
     # Resumed in its second epoch, it counts six steps short. So the third kill finds step 18's
     # weights in step_12, which is also the last that it writes.

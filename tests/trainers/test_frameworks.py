@@ -3,7 +3,7 @@
 import yaml
 
 from tests import harness
-from tests.e2e.test_trl import trl_flags
+from tests.e2e.checkpoints.test_trl import trl_flags
 from tests.trainers.trial import Trial, trainer_arguments, write_rows
 
 
@@ -53,9 +53,10 @@ def test_axolotl_with_two_ranks(tmp_path, python_of):
 def test_axolotl_with_sample_packing(tmp_path, python_of):
     command = [*axolotl_train(tmp_path, sample_packing=True), "--launcher", "python"]
     trial = Trial(tmp_path, command, 1, python_of("axolotl"), sole_script="axolotl")
-    reason = "a sampler that we do not know"
-    trial.check_is_its_own_resume("checkpoint-", "--resume-from-checkpoint", reason)
-    assert trial.weights_in("by-hand-8") != trial.weights_in("undisturbed")
+    trial.check_is_exact()
+    checkpoint = tmp_path / "undisturbed/out/checkpoint-8"
+    by_hand = trial.plain("by-hand", "--resume-from-checkpoint", checkpoint)
+    assert by_hand != trial.weights_in("undisturbed")
 
 
 def test_llama_factory(tmp_path, python_of):

@@ -77,12 +77,12 @@ class Trial:
     torn_file: str = "checkpoint-12/optimizer.pt"
     at_step_18: str | None = None  # for a third kill
 
-    def _options(self, name):
+    def options(self, name, env=None):
         folder = self.root / name
         folder.mkdir()
         if self.inputs:
             shutil.copytree(self.inputs, folder, dirs_exist_ok=True)
-        env = _ENVIRONMENT | {"HF_HOME": folder / "hf-home"} | self.env
+        env = _ENVIRONMENT | {"HF_HOME": folder / "hf-home"} | self.env | (env or {})
         return {"cwd": folder, "env": env, "python": self.python}
 
     def weights_in(self, name, file=None):
@@ -92,16 +92,18 @@ class Trial:
 
     def plain(self, name="undisturbed", *more_words):
         """The final weights, without safelaunch."""
-        harness.run([*self.command, *more_words], **self._options(name)).ok()
+        harness.run([*self.command, *more_words], **self.options(name)).ok()
         return self.weights_in(name)
+
+    def our_words(self):
+        is_accelerate = self.command[:2] == ["accelerate", "launch"]
+        return self.command[2:] if is_accelerate else ["--launcher", "none", *self.command]
 
     def killed(self):
         """The final weights, and what safelaunch said."""
-        is_accelerate = self.command[:2] == ["accelerate", "launch"]
-        words = self.command[2:] if is_accelerate else ["--launcher", "none", *self.command]
-        options = self._options("ours")
+        options = self.options("ours")
         folder = options["cwd"]
-        job = harness.start_safelaunch(words, **options)
+        job = harness.start_safelaunch(self.our_words(), **options)
         try:
             killer = Killer(job, folder, self.ranks, self.sole_script)
             killer.once_printed(self.at_step_6, rank=self.ranks - 1)

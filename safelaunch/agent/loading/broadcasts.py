@@ -8,7 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from safelaunch.agent.hooks import stepping_aside, wrap, wrapped_for_now
+from safelaunch.agent import patches
+from safelaunch.agent.features import (
+    Feature,
+    best_effort,
+)
+from safelaunch.agent.hooks import patched
 from safelaunch.agent.link import link
 from safelaunch.agent.loading import contents
 from safelaunch.agent.loading.turns import turn
@@ -24,7 +29,7 @@ def _positions_to_skip(tensors: Sequence[Any], group: Any) -> set[int]:
     if rank is None or rank.world_size != rank.local_world_size or not dist.is_initialized():
         return set()
     answer = None
-    with stepping_aside("keeping weights shared through the first broadcast"):
+    with best_effort(Feature.BROADCASTS):
         group_ranks = tuple(dist.get_process_group_ranks(group or dist.group.WORLD))
         ordinal = _broadcasts_so_far[group_ranks]
         _broadcasts_so_far[group_ranks] += 1
@@ -35,7 +40,7 @@ def _positions_to_skip(tensors: Sequence[Any], group: Any) -> set[int]:
     return set(answer.positions) if answer else set()
 
 
-def _sync_ddp(
+def sync_ddp(
     original: Callable[..., Any],
     /,
     process_group: Any,
@@ -48,22 +53,15 @@ def _sync_ddp(
     return original(process_group, remaining, *args, **kwargs)
 
 
-def hook_ddp(distributed_utils: Any) -> None:
-    wrap(distributed_utils, "_sync_params_and_buffers", _sync_ddp)
+def broadcast_model(original: Callable[..., Any], engine: Any) -> Any:
+    weights = list(engine.module.parameters())
+    # Equal across the whole world is equal within whichever group a weight is sent to.
+    addresses = {weights[position].data_ptr() for position in _positions_to_skip(weights, None)}
+    if not addresses:
+        return original(engine)
 
+    def broadcast(send: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if tensor.data_ptr() in addresses else send(tensor, *args, **kwargs)
 
-def hook_deepspeed(engine_module: Any) -> None:
-    def broadcast_model(original: Callable[..., Any], engine: Any) -> Any:
-        weights = list(engine.module.parameters())
-        # Equal across the whole world is equal within whichever group a weight is sent to.
-        addresses = {weights[position].data_ptr() for position in _positions_to_skip(weights, None)}
-        if not addresses:
-            return original(engine)
-
-        def broadcast(send: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-            return None if tensor.data_ptr() in addresses else send(tensor, *args, **kwargs)
-
-        with wrapped_for_now(engine_module.dist, "broadcast", broadcast):
-            return original(engine)
-
-    wrap(engine_module.DeepSpeedEngine, "_broadcast_model", broadcast_model)
+    with patched(patches.DEEPSPEED_BROADCAST, broadcast):
+        return original(engine)

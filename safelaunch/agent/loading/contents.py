@@ -14,6 +14,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from safelaunch.protocol.debug import log_swallowed
+
 # Documentation/admin-guide/mm/pagemap.rst: the top byte of a page's 64-bit entry.
 _PAGEMAP_ENTRY_BYTES = 8
 _PRESENT, _SWAPPED, _FILE_PAGE = 0x80, 0x40, 0x20
@@ -71,6 +73,7 @@ def _file_name(path: Any) -> str | None:
     try:
         status = os.stat(path)
     except (OSError, TypeError):
+        log_swallowed()
         return None
     return derive_name(
         status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -133,6 +136,7 @@ def name_if_mapped(tensor: Any) -> str | None:
         if _was_written_to(address, size_bytes):
             return None
     except OSError:
+        log_swallowed()
         return name_by_hash(tensor)
     if size_bytes == region.size_bytes:
         return region.name

@@ -1,6 +1,5 @@
 """The calls that load weights: each asks the supervisor how, and waits for the answer."""
 
-import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,12 +8,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from safelaunch.agent.hooks import stepping_aside, wrap, wrapped_for_now
+from safelaunch.agent import patches
+from safelaunch.agent.features import (
+    Feature,
+    best_effort,
+    is_off,
+)
+from safelaunch.agent.hooks import patched
 from safelaunch.agent.link import link
 from safelaunch.agent.loading import contents
 from safelaunch.agent.loading.turns import turn
 from safelaunch.protocol import Message, Phase
+from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.loading import Loaded, Share, Turn, WantToLoad
+from safelaunch.protocol.process import Uses
 
 # Smaller files are random states, schedulers and samples, and not worth a question.
 SMALLEST_TORCH_LOAD_BYTES = 32 << 20
@@ -62,13 +69,13 @@ def _is_sharded_already(model: Any) -> bool:
 
 @contextmanager
 def _holding(granted: Turn, loaded: Callable[[], Any]) -> Iterator[None]:
-    with stepping_aside("watching for collectives during a turn"):
+    with best_effort("watching for collectives during a turn"):
         turn.begin_load(granted.outlasts_load)
     try:
         yield
     finally:
         link.tell(Loaded())
-        with stepping_aside("keeping a turn until the weights move"):
+        with best_effort("keeping a turn until the weights move"):
             turn.end_load(loaded())
 
 
@@ -77,13 +84,12 @@ def _from_pretrained(
 ) -> Any:
     if not _on_main_thread():
         return original(cls, *args, **kwargs)
-    import torch
-
     link.claim_rank()
     source = args[0] if args else kwargs.get("pretrained_model_name_or_path")
     # Weights that the script passes in stay its own: the model may alias them.
     may_share = (
         library_can_share
+        and not is_off(Feature.SHARING)
         and kwargs.get("state_dict") is None
         and _stays_on_host(kwargs.get("device_map"))
     )
@@ -92,9 +98,9 @@ def _from_pretrained(
         _calls.append(call)
         hooks.callback(_calls.pop)
         if may_share:
-            with stepping_aside("knowing where weights come from"):
+            with best_effort("knowing where weights come from"):
                 noting = partial(_map_checkpoint, call)
-                hooks.enter_context(wrapped_for_now(torch.UntypedStorage, "from_file", noting))
+                hooks.enter_context(patched(patches.MAP_CHECKPOINT, noting))
         return original(cls, *args, **kwargs)
 
 
@@ -103,13 +109,13 @@ def _map_checkpoint(call: _Call, /, *args: Any, **kwargs: Any) -> Any:
     return contents.map_checkpoint(*args, **kwargs)
 
 
-def _load_weights(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def load_weights(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """By now the files are downloaded, and the model is built, empty, in its final dtypes."""
     import torch
 
     with ExitStack() as sharing:
         if _on_main_thread() and _calls and not _calls[-1].has_asked:
-            with stepping_aside("sharing weights and taking turns"):
+            with best_effort(Feature.MODEL_LOADING):
                 arguments = (*args, *kwargs.values())
                 model = next(each for each in arguments if isinstance(each, torch.nn.Module))
                 _ask_how_to_load(_calls[-1], model, sharing)
@@ -121,6 +127,8 @@ def _ask_how_to_load(call: _Call, model: Any, sharing: ExitStack) -> None:
     if _is_sharded_already(model):
         return
     copy_bytes = sum(map(contents.size_bytes_of, _distinct_weights(model)))
+    if str(getattr(model, "dtype", "")) == "torch.float32":
+        link.tell(Uses({"loads_float32": 1}))
     request = WantToLoad(call.name, copy_bytes, call.may_share and not _is_quantised(model))
     match link.ask(request, Message):
         case Turn() as granted:
@@ -141,21 +149,8 @@ def _distinct_weights(model: Any) -> list[Any]:
     return [weight for name, weight in model.named_parameters() if name not in tied_names]
 
 
-def _hook_model_class(model_class: type, library_can_share: bool) -> None:
-    name = "_load_pretrained_model"
-    is_static = isinstance(inspect.getattr_static(model_class, name, None), staticmethod)
-    wrap(model_class, "from_pretrained", partial(_from_pretrained, library_can_share))
-    wrap(model_class, name, _load_weights)
-    if is_static:
-        setattr(model_class, name, staticmethod(getattr(model_class, name)))
-
-
-def hook_transformers(modeling_utils: Any) -> None:
-    _hook_model_class(modeling_utils.PreTrainedModel, library_can_share=True)
-
-
-def hook_diffusers(modeling_utils: Any) -> None:
-    _hook_model_class(modeling_utils.ModelMixin, library_can_share=False)
+transformers_from_pretrained = partial(_from_pretrained, True)
+diffusers_from_pretrained = partial(_from_pretrained, False)
 
 
 def _request_for_file(args: tuple[Any, ...], kwargs: dict[str, Any]) -> WantToLoad | None:
@@ -171,11 +166,12 @@ def _request_for_file(args: tuple[Any, ...], kwargs: dict[str, Any]) -> WantToLo
         path = os.fsdecode(file if isinstance(file, str | os.PathLike) else file.name)  # type: ignore[union-attr]
         size_bytes = os.path.getsize(path)
     except (AttributeError, OSError, TypeError):  # a buffer, or torch's own error to raise
+        log_swallowed()
         return None
     return WantToLoad(path, size_bytes, False) if size_bytes >= SMALLEST_TORCH_LOAD_BYTES else None
 
 
-def _torch_load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def torch_load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if (request := _request_for_file(args, kwargs)) is None:
         return original(*args, **kwargs)
     result = None
@@ -186,8 +182,3 @@ def _torch_load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
             hooks.enter_context(_holding(granted, lambda: result))
         result = original(*args, **kwargs)
     return result
-
-
-def hook_torch_load(torch: Any) -> None:
-    wrap(torch, "load", _torch_load)
-    torch.serialization.load = torch.load  # where pickle looks it up, as for `pool.map(torch.load)`

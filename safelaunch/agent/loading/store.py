@@ -11,7 +11,6 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from safelaunch.agent.loading.contents import (
     shared_regions,
     size_bytes_of,
 )
+from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.protocol.loading import WroteShared
 
 # Stays in the CPU's cache between the conversion and the write.
@@ -46,6 +46,7 @@ def _max_map_count() -> int:
     try:
         return int(Path("/proc/sys/vm/max_map_count").read_text())
     except (OSError, ValueError):
+        log_swallowed()
         return _DEFAULT_MAX_MAP_COUNT
 
 
@@ -59,6 +60,7 @@ def _map(path: Path, size_bytes: int) -> Any:
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except FileNotFoundError:
+        log_swallowed()
         return None
     try:
         if os.fstat(descriptor).st_size != size_bytes:
@@ -146,6 +148,7 @@ class Store:
             try:
                 _write_once(Path(folder, name), source, dtype, keep_free_bytes)
             except OSError as error:
+                log_swallowed()
                 reason = error.strerror
                 continue
             if (storage := _map(Path(folder, name), size_bytes)) is not None:

@@ -1,52 +1,33 @@
 """Holding a turn at loading, and giving it up in time."""
 
-import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from safelaunch.agent.hooks import wrap
+from safelaunch.agent import patches
+from safelaunch.agent.hooks import patched
 from safelaunch.agent.link import link
+from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.loading import TurnOver
 
 # Buffers and tables often stay behind when the weights move.
 _SHARE_THAT_MAY_STAY = 0.1
 _DEEPEST_CONTAINER = 6
 
-# Every collective that is started from Python ends in one of these methods of ProcessGroup,
-# under whatever name the script imported it.
-_COLLECTIVE_PREFIXES = (
-    "allgather",
-    "all_gather",
-    "allreduce",
-    "all_reduce",
-    "alltoall",
-    "all_to_all",
-    "barrier",
-    "broadcast",
-    "gather",
-    "monitored_barrier",
-    "recv",
-    "reduce",
-    "scatter",
-    "send",
-)
-_OTHER_WAITS = {
-    "torch.distributed": ("_broadcast_coalesced", "_verify_params_across_processes"),
-    "torch.distributed.distributed_c10d": ("rendezvous", "_new_process_group_helper"),
-}
 
+def before_any_wait(give_up: Callable[[], None]) -> ExitStack:
+    """Until the result is closed, whatever waits for another rank calls `give_up` first."""
 
-def ways_to_wait() -> Iterator[tuple[Any, str]]:
-    for module_name, names in _OTHER_WAITS.items():
-        module = sys.modules.get(module_name)
-        yield from ((module, name) for name in names if hasattr(module, name))
-    if group := getattr(sys.modules.get("torch.distributed"), "ProcessGroup", None):
-        names_in_group = (
-            name for name in vars(group) if name.lstrip("_").startswith(_COLLECTIVE_PREFIXES)
-        )
-        yield from ((group, name) for name in list(names_in_group))
+    def wait(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        give_up()
+        return original(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for patch in patches.WAYS_TO_WAIT:
+            stack.enter_context(patched(patch, wait))
+        return stack.pop_all()
 
 
 def _tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -66,6 +47,7 @@ def _host_storages(tensors: Iterable[Any]) -> Iterator[Any]:
         try:
             storage = tensor.untyped_storage()
         except (RuntimeError, NotImplementedError):  # sparse, or a wrapper without storage
+            log_swallowed()
             continue
         if storage.device.type == "cpu":
             yield storage
@@ -80,37 +62,31 @@ class HeldTurn:
         self._watched_bytes = 0
         self._watches: dict[int, tuple[weakref.ref[Any], int]] = {}
         self._resident_bytes = 0
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._wait_patches: ExitStack | None = None
 
     def begin_load(self, outlasts_load: bool) -> None:
         self._is_held = True
         self._loads_in_progress += 1
-        if outlasts_load and not self._originals:
-            for owner, name in ways_to_wait():
-                self._originals.append((owner, name, vars(owner)[name]))
-                wrap(owner, name, self._give_up_first)
+        if outlasts_load and not self._wait_patches:
+            self._wait_patches = before_any_wait(self.give_up)
 
     def end_load(self, result: Any) -> None:
         self._loads_in_progress -= 1
         try:
-            if self._originals:
+            if self._wait_patches:
                 self._watch(result)
         finally:
             self._give_up_if_gone()
 
     def give_up(self) -> None:
         was_held, self._is_held = self._is_held, False
-        originals, self._originals = self._originals, []
+        wait_patches, self._wait_patches = self._wait_patches, None
         self._watches = {}
         self._watched_bytes = self._resident_bytes = 0
-        for owner, name, original in originals:
-            setattr(owner, name, original)
+        if wait_patches:
+            wait_patches.close()
         if was_held:
             link.tell(TurnOver())
-
-    def _give_up_first(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self.give_up()
-        return original(*args, **kwargs)
 
     def _watch(self, result: Any) -> None:
         # torch keeps a storage's Python object alive for as long as its memory.

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from safelaunch.job.model.weights import dtype_name, quantised_bits
 from safelaunch.job.options import Options
-from safelaunch.policy.job import TensorGroup
+from safelaunch.job.policy import Model, TensorGroup
 
 _HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
 _LAYERS = ("num_hidden_layers", "n_layer", "encoder_layers", "num_layers", "n_layers", "depth")
@@ -98,4 +99,19 @@ def tensors_from_config(config: Options) -> tuple[TensorGroup, ...]:
         for prefix, matrices, count in _stack(options)
         for name, *shape in matrices
         if (parameters := math.prod(shape) * count)
+    )
+
+
+def model_from_config(config: Options, source: str) -> Model:
+    """With no parameters, if the config does not describe a transformer."""
+    tensors = tensors_from_config(config)
+    dtype = dtype_name(config.word("dtype", "torch_dtype", "text_config.dtype"))
+    return Model(
+        parameters=sum(group.parameters for group in tensors),
+        source=source,
+        exact=False,
+        stored_dtype=dtype,
+        config_dtype=dtype,
+        stored_bits=quantised_bits(config),
+        tensors=tensors,
     )

@@ -1,45 +1,62 @@
-"""Run as a program: fetches the URLs given, all at once, and prints their texts as JSON.
+"""Run as a script, with a model's name, a revision and seconds to wait: prints the Hub's answer.
 
-In a process of its own, it can be cut off even inside a name lookup, and TLS stays out of the
-supervisor's memory.
+In a process of its own, it can be cut off even inside a name lookup, and `huggingface_hub` and TLS
+stay out of the supervisor's memory. The JSON that it prints is `hub._Answer`.
 """
 
 import json
 import os
 import sys
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
+from concurrent.futures import ThreadPoolExecutor, wait
+from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlsplit
 
-MAX_ANSWER_BYTES = 4 << 20
-TIMEOUT_SECONDS = 5  # in case the parent, which allows less, has died
+MAX_CONFIG_CHARACTERS = 4 << 20
 
 
-class _TokenForOneHost(urllib.request.BaseHandler):
-    """Signs each request to the Hub itself, and no redirect that leads elsewhere."""
+def _reason(error: BaseException) -> str:
+    """In few words, and not the error's own, which could quote the token."""
+    if status := getattr(getattr(error, "response", None), "status_code", None):
+        phrases = {known.value: known.phrase for known in HTTPStatus}
+        return f"HTTP Error {status}: {phrases.get(status, 'unknown')}"
+    if isinstance(error, json.JSONDecodeError | KeyError | TypeError):
+        return "none is listed"
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OSError) and cause.strerror:
+            return cause.strerror
+        cause = cause.__cause__ or cause.__context__
+    return f"{type(error).__name__}: check HF_ENDPOINT and the token"
 
-    def http_request(self, request: Any) -> Any:
-        token = os.environ.get("HF_TOKEN")
-        if token and urlsplit(request.full_url)[:2] == urlsplit(sys.argv[1])[:2]:
-            request.add_unredirected_header("Authorization", f"Bearer {token}")
-        return request
 
-    https_request = http_request
+def _ask(name: str, revision: str, timeout_seconds: float) -> dict[str, Any]:
+    from huggingface_hub import constants
 
+    if constants.HF_HUB_OFFLINE:  # the rest takes ten times as long to import
+        return {"is_offline": True}
 
-def fetch(url: str) -> dict[str, str]:
-    try:
-        opener = urllib.request.build_opener(_TokenForOneHost())
-        with opener.open(url, timeout=TIMEOUT_SECONDS) as answer:
-            return {"text": answer.read(MAX_ANSWER_BYTES).decode(errors="replace")}
-    except (OSError, HTTPException) as error:
-        return {"error": str(error)}
-    except ValueError:  # its text could quote the token
-        return {"error": "HF_ENDPOINT or the token is malformed"}
+    from huggingface_hub import hf_hub_url, model_info
+    from huggingface_hub.utils import build_hf_headers, get_session
+
+    def config_text() -> str:
+        # `hf_hub_download` would leave a snapshot without weights in the user's cache.
+        url = hf_hub_url(name, "config.json", revision=revision)
+        response = get_session().get(url, headers=build_hf_headers())
+        return str(response.text[:MAX_CONFIG_CHARACTERS]) if response.status_code == 200 else ""
+
+    pool = ThreadPoolExecutor()
+    info = pool.submit(model_info, name, revision=None if revision == "main" else revision)
+    config = pool.submit(config_text)
+    if wait((info, config), timeout_seconds).not_done:
+        return {"timed_out": True}
+    answer: dict[str, Any] = {"config_text": "" if config.exception() else config.result()}
+    if error := info.exception():
+        answer["error"] = _reason(error)
+    elif listed := info.result().safetensors:
+        answer["safetensors"] = {"total": listed.total, "parameters": listed.parameters}
+    return answer
 
 
 if __name__ == "__main__":
-    with ThreadPoolExecutor() as pool:
-        json.dump(list(pool.map(fetch, sys.argv[1:])), sys.stdout)
+    print(json.dumps(_ask(sys.argv[1], sys.argv[2], float(sys.argv[3]))), flush=True)
+    os._exit(0)  # without waiting for a request that hangs

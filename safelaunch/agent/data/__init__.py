@@ -1,0 +1,1 @@
+"""The training data: its loaders, and whether it is what an earlier attempt trained on."""

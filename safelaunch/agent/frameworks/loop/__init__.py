@@ -1,0 +1,1 @@
+"""Hand-written loops: following their steps and saves, and saving and resuming them ourselves."""

@@ -1,0 +1,1 @@
+"""A process of the job: its start and end, its signals, and its stacks."""

@@ -1,0 +1,1 @@
+"""What the ranks are told about saving and resuming, during one attempt."""

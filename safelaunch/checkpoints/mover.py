@@ -1,0 +1,240 @@
+"""Every move and deletion of a checkpoint's or an output folder's files.
+
+Each method checks the journal for itself, and leaves alone a path that this run does not own.
+"""
+
+import errno
+import os
+import shutil
+from collections.abc import Collection, Iterable, Sequence
+from itertools import count
+from pathlib import Path
+
+from safelaunch.checkpoints.manifest import SET_ASIDE
+from safelaunch.host.files import birth_time_s, nearest_existing
+from safelaunch.journal.file import Journal
+from safelaunch.journal.policy.records import SetAside
+from safelaunch.protocol.debug import log_swallowed, suppress
+
+# safetensors 0.8 writes to such a file beside its target, and then renames it.
+_NATIVE_DRAFT = ".tmp??????"
+_TAG_MARK = "+"
+
+
+def _remove_if_empty(*folders: Path) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _move_back(source: Path, target: Path) -> None:
+    """Into a place that may have been made again. Nothing is overwritten."""
+    with suppress(OSError):
+        if not os.path.lexists(target):
+            os.rename(source, target)
+        elif target.is_dir() and not source.is_symlink():
+            for name in os.listdir(source):
+                _move_back(source / name, target / name)
+            source.rmdir()
+
+
+def _move(folder: Path, names: Sequence[str], places: Sequence[Path], label: str) -> Path:
+    failure = OSError(errno.EACCES, "no folder beside it can be written")
+    for place in places:
+        labels = (label if number == 1 else f"{label}.{number}" for number in count(1))
+        target = next(place / name for name in labels if not os.path.lexists(place / name))
+        try:
+            for name in names:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                os.rename(folder / name, target / name)
+        except OSError as error:  # two mounts of one device refuse a rename between them
+            log_swallowed()
+            failure = error
+        else:
+            return target
+    raise failure
+
+
+class Mover:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._history = journal.history
+
+    def _private_name(self) -> str:
+        joined = self._history.joined
+        return f".kept-{joined.run if joined else self._journal.folder.name}"
+
+    def _tag(self) -> str:
+        return _TAG_MARK + self._history.relocated.tag if self._history.relocated else ""
+
+    def private_folder(self, output_folder: Path) -> Path:
+        """A place of this run's on the same file system as its checkpoints."""
+        run_folder = self._journal.folder
+        places = set_aside_places(output_folder, run_folder)
+        beside = [each for each in places if each.parent != run_folder]
+        # On several nodes it must be where every node can find it.
+        if not beside or (len(beside) < len(places) and not self._history.joined):
+            return run_folder / "kept"
+        return beside[0] / (self._private_name() + self._tag())
+
+    def _private_root_of(self, path: Path) -> Path | None:
+        """A copy of a project shares its run's name with the original, but not the tag."""
+        name = self._private_name()
+        for folder in (path, *path.parents):
+            is_named = folder.name == name + self._tag()
+            is_of_run = folder.name.partition(_TAG_MARK)[0] == name
+            was_copied = is_of_run and self._history.is_in_project(folder)
+            is_ours = folder.parent.name.endswith(SET_ASIDE) and (is_named or was_copied)
+            if is_ours or folder == self._journal.folder / "kept":
+                return folder
+        return None
+
+    def remove_private(self, path: Path) -> None:
+        """Something in a folder of ours, and then those of our folders that are empty."""
+        if ".." in path.parts or (root := self._private_root_of(path)) is None:
+            return
+        if root == path or path.parent.resolve().is_relative_to(root.resolve()):
+            with suppress(OSError):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+            _remove_if_empty(*(each for each in path.parents if each.is_relative_to(root)))
+            if root.parent != self._journal.folder:
+                _remove_if_empty(root.parent)
+
+    def _backups_of(self, path: Path, folder: Path) -> Iterable[Path]:
+        """This run's, and those that other nodes and earlier runs keep."""
+        history, runs = self._history, self._journal.folder.parent
+        for serial, backup in history.backups.items():
+            if path.is_relative_to(saved := history.saves[serial].path):
+                yield backup / path.relative_to(saved)
+        homes = {*folder.parents[:2], folder}
+        places = {place for home in homes for place in set_aside_places(home, runs)}
+        backups = (each for place in places for each in place.glob(".kept-*/*/*"))
+        for other in (*backups, *runs.glob("*/kept/*/*")):
+            yield other / path.relative_to(folder)
+
+    def unlink_from_backup(self, path: Path, folder: Path) -> None:
+        """Before the job writes over a file of this checkpoint: its backup must keep the bytes."""
+        with suppress(OSError):
+            if (status := path.stat()).st_nlink > 1:
+                for backup in self._backups_of(path, folder):
+                    if (
+                        backup != path
+                        and backup.exists()
+                        and os.path.samestat(status, backup.stat())
+                    ):
+                        path.unlink()
+                        return
+
+    def _is_of_this_run(self, path: Path) -> bool:
+        born_s = birth_time_s(path)
+        return self._history.is_during_run(path.lstat().st_mtime if born_s is None else born_s)
+
+    def drafts_in(self, folder: Path) -> list[str]:
+        """What a native writer has left beside the targets of the unfinished save there."""
+        began, writes = self._history.unfinished[str(folder)], self._history.writes[str(folder)]
+        homes = {(folder / name).parent for name in writes}
+        drafts = (path for home in homes for path in home.glob(_NATIVE_DRAFT))
+        return sorted(
+            str(path.relative_to(folder))
+            for path in drafts
+            if began.time_s - 1 <= (written_s := path.lstat().st_mtime)
+            and self._history.is_during_attempt(written_s)
+        )
+
+    def _owned_in(self, folder: Path) -> set[str]:
+        history = self._history
+        saves = filter(history.owns, history.saves_at(str(folder)))
+        owned = {name for save in saves for name in (*save.written, *save.added)}
+        if (began := history.unfinished.get(str(folder))) is None:
+            return owned | set(history.writes.get(str(folder), ()))
+        if history.owns(began) and str(folder) in history.writes:
+            owned |= {*history.writes[str(folder)], *self.drafts_in(folder)}
+        return owned
+
+    def set_aside(
+        self, folder: Path, names: Collection[str], home: Path, torn: Collection[str] = ()
+    ) -> Path | None:
+        """Move a save's files to a place beside `home`. None if it owns none of them.
+
+        Those that are `torn` are deleted when the next torn save takes their place.
+        """
+        owned = sorted(
+            name
+            for name in self._owned_in(folder) & set(names)
+            if (folder / name).resolve() == folder / name and (folder / name).is_file()
+        )
+        if not owned:
+            return None
+        history, places = self._history, set_aside_places(home, self._journal.folder)
+        writes = history.writes.get(str(folder), {})
+        deletable = [x for x in owned if x in torn and x in writes and not writes[x].is_added]
+        if deletable:
+            self._delete_latest_torn()
+        label, source = folder.name, folder
+        if not history.keeps(folder) and history.joined:
+            label += f".node-{history.joined.node}"
+        if folder == home and len(owned) == 1:
+            source = folder / owned[0]
+            label, owned, deletable = source.name, ["."], ["."] * len(deletable)
+        target = _move(source, owned, places, label)
+        self._journal.append(SetAside(str(source), str(target), False, torn=tuple(deletable)))
+        return target
+
+    def _delete_latest_torn(self) -> None:
+        if (record := self._history.latest_torn) is None or not self._history.owns(record):
+            return
+        top = Path(record.to)
+        for path in (top / name for name in record.torn):
+            with suppress(OSError):
+                if path.lstat().st_mtime <= record.time_s + 1:  # or someone has worked on it
+                    path.unlink()
+                    _remove_if_empty(*(x for x in path.parents if x.is_relative_to(top)))
+
+    def remove_empty_folders(self, top: Path) -> None:
+        """Those that the run made: a script takes an empty `step_8` for a checkpoint."""
+        if str(top) not in self._history.outputs and not Path.cwd().is_relative_to(top):
+            for folder, _, _ in os.walk(top, topdown=False):
+                with suppress(OSError):
+                    if self._is_of_this_run(Path(folder)):
+                        os.rmdir(folder)
+
+    def created_in(self, folder: Path) -> list[str]:
+        """What the run's attempts have made in one of its output folders."""
+        found = []
+        with suppress(OSError):
+            if (before := self._history.outputs.get(str(folder))) is not None:
+                names = set(os.listdir(folder)) - before - {SET_ASIDE}
+                found = sorted(name for name in names if self._is_of_this_run(folder / name))
+        return found if self._history.is_in_project(folder) else []
+
+    def set_aside_created(self, folder: Path, names: Collection[str], label: str) -> Path:
+        """They are known only by their times, and so are never deleted."""
+        created = [name for name in self.created_in(folder) if name in names]
+        target = _move(folder, created, set_aside_places(folder, self._journal.folder), label)
+        for name in created:
+            self._journal.append(SetAside(str(folder / name), str(target), False, True))
+        return target
+
+    def move_created_back(self) -> None:
+        for record in self._history.set_aside:
+            if record.is_leftover and self._history.owns(record):
+                _move_back(Path(record.to, Path(record.path).name), Path(record.path))
+                _remove_if_empty(Path(record.to), Path(record.to).parent)
+
+    def discard_run(self) -> None:
+        """The journal of a launch that has turned out to belong to another run."""
+        if not self._history.saves and len(self._history.launches) == 1:
+            shutil.rmtree(self._journal.folder, ignore_errors=True)
+
+
+def set_aside_places(output_folder: Path, run_folder: Path) -> list[Path]:
+    """Where things from this folder can be moved without copying, best first."""
+    places = [run_folder / "set-aside", output_folder / SET_ASIDE]
+    if not Path.cwd().is_relative_to(output_folder):
+        places.insert(0, output_folder.with_name(output_folder.name + SET_ASIDE))
+    device = nearest_existing(output_folder).stat().st_dev
+    return [
+        place
+        for place in places
+        if (home := nearest_existing(place)).stat().st_dev == device and os.access(home, os.W_OK)
+    ]

@@ -1,0 +1,1 @@
+"""Evidence, diagnosis, hangs and retries."""

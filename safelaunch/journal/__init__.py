@@ -1,0 +1,1 @@
+"""A run's records, what they add up to, and which run a launch belongs to."""

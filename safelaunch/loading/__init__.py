@@ -1,0 +1,1 @@
+"""One copy of the weights per node, and turns at loading."""

@@ -1,0 +1,1 @@
+"""The budget, cgroups, swap and the watchdog."""

@@ -1,0 +1,1 @@
+"""The memory controller: reading it, and making a limited group for the job."""

@@ -1,0 +1,1 @@
+"""How the nodes' supervisors reach each other, and agree."""

@@ -1,0 +1,1 @@
+"""The estimate of host RAM, and its advice."""

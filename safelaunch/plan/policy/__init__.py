@@ -1,0 +1,1 @@
+"""Decisions, as pure functions, and the values that they decide from."""

@@ -1,1 +1,0 @@
-"""Pure functions that decide, and the frozen values that they decide from."""

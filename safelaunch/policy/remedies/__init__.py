@@ -1,1 +1,0 @@
-"""The remedy table, and its rows by subject."""

@@ -1,0 +1,1 @@
+"""The supervisor's view of the job's processes: their connections, places and progress."""

@@ -1,0 +1,86 @@
+"""The job's processes: starting the launcher, adopting orphans, and ending them all."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from safelaunch.errors import UsageError
+from safelaunch.protocol.debug import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+# The kernel then takes any process of the job before us. Raising it needs no privilege.
+_OOM_SCORE_RAISE = 100
+_KILL_TIMEOUT_S = 120  # a process in a device driver or on a hung mount may never die
+
+
+class ProcessTree:
+    """The launcher stays in our process group, so the terminal treats it as it would without us."""
+
+    def __init__(self) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # The janitor, and whatever a shell started before it replaced itself with us.
+        self._not_the_jobs = set(psutil.Process().children())
+        self._launcher: subprocess.Popen[bytes] | None = None
+        self.statuses: dict[int, int] = {}
+
+    def start(
+        self, argv: Sequence[str], environ: Mapping[str, str], join: Callable[[], None]
+    ) -> int:
+        def prepare() -> None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+            join()
+            with suppress(OSError):
+                score = Path("/proc/self/oom_score_adj")
+                score.write_text(str(min(1000, int(score.read_text()) + _OOM_SCORE_RAISE)))
+
+        self.statuses.clear()
+        try:
+            self._launcher = subprocess.Popen(
+                argv, env=environ, close_fds=False, preexec_fn=prepare
+            )
+        except OSError as error:
+            raise UsageError(f"cannot start {argv[0]}: {error.strerror}") from error
+        return self._launcher.pid
+
+    def reap(self) -> None:
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self.statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        if self._launcher:
+            self._launcher.returncode = self.statuses.get(self._launcher.pid)
+
+    def members(self) -> list[psutil.Process]:
+        excluded = set(self._not_the_jobs)
+        for process in self._not_the_jobs:
+            with suppress(psutil.Error):
+                excluded.update(process.children(recursive=True))
+        return [each for each in psutil.Process().children(recursive=True) if each not in excluded]
+
+    def names(self) -> list[str]:
+        names = set()
+        for process in self.members():
+            with suppress(psutil.Error):
+                names.add(process.name())
+        return sorted(names)
+
+    def send(self, signal_number: int, *, only_our_group: bool = False) -> bool:
+        """Signal the job's processes. False if there are none."""
+        members = self.members()
+        for process in members:
+            with suppress(psutil.Error, OSError):
+                if not only_our_group or os.getpgid(process.pid) == os.getpgrp():
+                    process.send_signal(signal_number)
+        return bool(members)
+
+    def kill(self) -> None:
+        deadline_s = time.monotonic() + _KILL_TIMEOUT_S
+        self.reap()
+        while self.send(signal.SIGKILL) and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+            self.reap()

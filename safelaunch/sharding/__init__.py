@@ -1,0 +1,1 @@
+"""DeepSpeed's and FSDP's low-memory set-up, saves and resumes."""

@@ -1,0 +1,1 @@
+"""The allocation, the time limit and requeues."""

@@ -1,1 +1,0 @@
-"""The parts that answer the ranks' requests, one subject each."""

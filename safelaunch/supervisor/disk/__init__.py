@@ -1,1 +1,0 @@
-"""A run's checkpoints and output folders."""

@@ -1,1 +1,0 @@
-"""The job's limits on RAM and swap."""

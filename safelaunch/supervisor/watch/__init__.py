@@ -1,1 +1,0 @@
-"""What watches a running attempt, and gathers the evidence of how it ended."""
