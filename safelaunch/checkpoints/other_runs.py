@@ -16,7 +16,9 @@ from safelaunch.errors import UsageError
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.identity import PastRun
 from safelaunch.journal.policy.records import LOOP_CALL
-from safelaunch.journal.runs import one_launch_at_a_time, open_journal, runs_mentioning
+from safelaunch.journal.runs import RunIsLiveError, open_journal, runs_mentioning, settled
+from safelaunch.journal.watcher import RunWatcher
+from safelaunch.protocol.debug import suppress
 
 # Whether the launch continues this run, which has this output folder or, if true, this very save.
 Belongs = Callable[[PastRun, str, bool], bool]
@@ -37,11 +39,14 @@ def has_checkpoint(run: PastRun | None) -> bool:
     return any(os.path.exists(x.location) or x.serial in run.history.backups for x in own)
 
 
-def latest_saving_in(state_folder: Path, folder: str, but: str = "") -> PastRun | None:
+def latest_saving_in(
+    state_folder: Path, folder: str, watcher: RunWatcher, but: str = ""
+) -> PastRun | None:
     """By its last part, which a project that has been moved still has."""
-    runs = runs_mentioning(state_folder, Path(folder).name)
-    idle = (run for run in runs if run.name != but and not run.is_live)
-    return next((x for x in idle if folder in x.history.save_folders() and has_checkpoint(x)), None)
+    runs = runs_mentioning(state_folder, Path(folder).name, watcher)
+    there = (x for x in runs if x.name != but and folder in x.history.save_folders())
+    known = (settled(state_folder, run, watcher) for run in there if has_checkpoint(run))
+    return next((run for run in known if not run.is_live), None)
 
 
 def retire(journal: Journal, say: Callable[[str], None]) -> None:
@@ -57,11 +62,14 @@ def retire(journal: Journal, say: Callable[[str], None]) -> None:
 
 
 class OtherRuns:
-    def __init__(self, journal: Journal, belongs: Belongs, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, journal: Journal, belongs: Belongs, watcher: RunWatcher, say: Callable[[str], None]
+    ) -> None:
         self.found: dict[str, PastRun | None] = {}  # by output folder
         self._journal = journal
         self._state_folder = journal.folder.parent.parent
         self._belongs = belongs
+        self._watcher = watcher
         self._say = say
 
     def check_save(self, path: str) -> None:
@@ -73,16 +81,17 @@ class OtherRuns:
         is_news = folder not in self.found
         if is_news and folder in history.save_folders():
             return
-        with one_launch_at_a_time(self._state_folder):
-            if is_news:
-                but = self._journal.folder.name
-                self.found[folder] = latest_saving_in(self._state_folder, folder, but)
-            if (other := self.found[folder]) is None:
-                return
-            has_begun = history.saves or set(history.calls) - {LOOP_CALL}
-            if not has_begun and self._belongs(other, save or folder, save is not None):
-                raise OtherRunError(other.name)
-            if is_news and other.history.outcome != Cause.SUCCESS:
-                other_folder = self._state_folder / "runs" / other.name
-                with closing(open_journal(other_folder, other.history, self._say)) as journal:
+        if is_news:
+            but = self._journal.folder.name
+            self.found[folder] = latest_saving_in(self._state_folder, folder, self._watcher, but)
+        if (other := self.found[folder]) is None:
+            return
+        has_begun = history.saves or set(history.calls) - {LOOP_CALL}
+        if not has_begun and self._belongs(other, save or folder, save is not None):
+            raise OtherRunError(other.name)
+        if is_news and other.history.outcome != Cause.SUCCESS:
+            other_folder = self._state_folder / "runs" / other.name
+            with suppress(RunIsLiveError):  # then its own launch looks after its checkpoints
+                journal = open_journal(other_folder, other.history, self._watcher, self._say)
+                with closing(journal):
                     CheckpointManager(journal, self._say).keep_newest()

@@ -23,6 +23,7 @@ from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import Estimated, LaunchEnded
 from safelaunch.journal.runs import is_live_on_several_nodes, writable_state_folder
+from safelaunch.journal.watcher import RunWatcher
 from safelaunch.memory.containment import Containment
 from safelaunch.memory.swap_supply import swap_hints
 from safelaunch.memory.watchdog import Spikes
@@ -139,8 +140,9 @@ def _check_and_supervise(
     )
     planned = _check(planner, budget, settings, say)
 
+    watcher = RunWatcher(say)
     if group.obstacle and is_live_on_several_nodes(
-        state_folder, key_of(command, settings, environ)
+        state_folder, key_of(command, settings, environ), watcher
     ):
         # A new run beside it would hide it from every later launch.
         raise _not_launching(f"{group.obstacle}\nthe last launch of this command has yet to end")
@@ -153,6 +155,7 @@ def _check_and_supervise(
         settings,
         hints,
         environ,
+        watcher,
         say,
         output_folder=next(iter(folders), None),
         can_begin_again=job.nodes == 1,
@@ -175,7 +178,7 @@ def _check_and_supervise(
 
         def supervise(journal: Journal) -> Ending:
             manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
-            others = OtherRuns(journal, finder.belongs, say)
+            others = OtherRuns(journal, finder.belongs, watcher, say)
             nodes.attach(journal, manager, settings, say)
             if group.obstacle:
                 _go_passive(journal, nodes, group.obstacle)

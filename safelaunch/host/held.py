@@ -1,16 +1,21 @@
-"""Folders that one live process holds. The kernel drops the hold when that process dies."""
+"""Folders that one live process holds, and the proof that a holder has died."""
 
-import fcntl
+import json
 import os
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safelaunch.protocol.debug import log_swallowed, suppress
+from safelaunch.host import identity, locks, mounts
+from safelaunch.host.processes import boot_id
+from safelaunch.protocol.debug import suppress
 
 CGROUP_NOTE = "cgroup"
 SWAP_FILE_NOTE = "swap-file"
+_HOLDER_NOTE = "holder-1.json"  # the number is the format's
 _MOST_TEMP_PATH_BYTES = 60  # a socket's whole path must fit in 108
+_LONGEST_SWEEP_S = 5  # of a folder that is still empty
 
 
 def make_held(path: Path, mode: int) -> int:
@@ -19,46 +24,52 @@ def make_held(path: Path, mode: int) -> int:
         path.mkdir(mode)
         with suppress(FileNotFoundError):
             descriptor = os.open(path, os.O_RDONLY)
-            with suppress(OSError):  # where nobody can lock, nobody sweeps either
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            with suppress(OSError):  # where locks fail, no sweep goes by them
+                locks.lock_within(descriptor, _LONGEST_SWEEP_S)
             if path.exists():  # another launch's sweep may have come in between
                 return descriptor
             os.close(descriptor)
 
 
+def sign(folder: Path) -> None:
+    """Say whose it is, since a lock on a shared folder shows only on the holder's machine."""
+    holder = {
+        "host": socket.gethostname(),
+        "boot_id": boot_id(),
+        "pid_scope": identity.pid_scope(),
+        "pid": os.getpid(),
+        "start_ticks": identity.start_ticks(os.getpid()),
+    }
+    (folder / _HOLDER_NOTE).write_text(json.dumps(holder))
+
+
 def is_held(path: Path) -> bool:
-    try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError:
-        log_swallowed()
-        return False
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        log_swallowed()
-        return True
-    finally:
-        os.close(descriptor)
-    return False
+    """True too when we cannot tell."""
+    return path.is_dir() and locks.is_locked(path) is not False
+
+
+def _has_holder_died(folder: Path, is_locked: bool | None) -> bool:
+    # A cgroup has no note, nor has a folder of release 0.1.
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        holder = json.loads((folder / _HOLDER_NOTE).read_bytes())
+        is_alive = identity.is_alive(holder["pid_scope"], holder["pid"], holder["start_ticks"])
+        if is_alive is not None:
+            return not is_alive
+        if holder["host"] != socket.gethostname() and holder["boot_id"] != boot_id():
+            return False  # other machines may mount this disk of ours
+    return is_locked is False and mounts.is_local(folder)
 
 
 def abandoned(parent: Path, pattern: str) -> Iterator[Path]:
-    """This user's folders whose holder has died. Each is held while the caller clears it."""
+    """This user's folders whose holder is proved to have died, and to have run on this machine."""
     for path in parent.glob(pattern):
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except OSError:
-            log_swallowed()
-            continue
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
-            log_swallowed()
-        else:
-            if os.fstat(descriptor).st_uid == os.geteuid():
-                yield path
-        finally:
-            os.close(descriptor)
+        is_ours = False
+        with suppress(OSError):
+            is_ours = path.lstat().st_uid == os.geteuid() and not path.is_symlink()
+        if is_ours and path.is_dir():
+            with locks.probed(path, alone=True) as is_locked:
+                if _has_holder_died(path, is_locked):
+                    yield path
 
 
 def temp_folder() -> Path:

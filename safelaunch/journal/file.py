@@ -4,7 +4,6 @@ A line that was cut short or damaged is skipped, so the file survives SIGKILL at
 A long one is replaced, in one rename, by a shorter one that adds up to the same.
 """
 
-import fcntl
 import functools
 import json
 import math
@@ -18,7 +17,9 @@ from pathlib import Path
 import msgspec
 
 from safelaunch.causes import Cause
+from safelaunch.host import locks, mounts
 from safelaunch.host.files import reserve_past_end
+from safelaunch.journal.heartbeat import Claim
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import AttemptEnded, Record
 from safelaunch.journal.policy.rewriting import compacted
@@ -27,6 +28,7 @@ from safelaunch.sizes import MIB
 
 JOURNAL_NAME = "journal.jsonl"
 _BEAT_EVERY_S = 10
+_LONGEST_PROBE_S = 1  # for so long another launch may hold the lock to see if it is free
 _COMPACT_AFTER_BYTES = MIB // 2  # of growth, or else after doubling
 # Room to finish a save and end the launch on a full disk, however many files a save has.
 _RESERVED_BYTES = MIB // 16
@@ -69,10 +71,25 @@ def read_history(path: Path) -> History:
     return History(read_records(path))
 
 
+def lock_if_local(descriptor: int, path: Path) -> bool:
+    """There a free lock shows at once that its holder has died, even in another container.
+
+    Elsewhere a lock may outlive its holder, as on NFSv3, or keep readers out, as on SMB.
+    """
+    with suppress(OSError):
+        if mounts.is_local(path):
+            locks.lock_within(descriptor, _LONGEST_PROBE_S)
+            return locks.keeps_others_out(path)
+    return False
+
+
 class Journal:
     """Appends to the file and to `history` alike. If the disk fails, `history` goes on."""
 
-    def __init__(self, path: Path, descriptor: int, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, path: Path, descriptor: int, say: Callable[[str], None], claim: Claim | None = None
+    ) -> None:
+        self._claim = claim
         self.folder = path.parent
         self.observers: list[Callable[[Record], None]] = []
         self.path = path
@@ -89,8 +106,14 @@ class Journal:
         self.history = History(past)
         self._unwritten = bytearray(b"\n" if data and not data.endswith(b"\n") else b"")
 
+    def confirm_claim(self) -> None:
+        """Ends this process if another launch has taken the run over."""
+        if self._claim:
+            self._claim.confirm()
+
     def append(self, record: Record, *, durable: bool = False) -> None:
         """`durable` waits for the disk, for a record that must also survive a power loss."""
+        self.confirm_claim()
         record = msgspec.structs.replace(record, time_s=record.time_s or time.time())
         self.history.apply(record)
         line = _encode(record)
@@ -135,8 +158,11 @@ class Journal:
         """Whether the file is up to date afterwards."""
         return not self.is_behind or self._write_out(durable=True)
 
-    def beat(self) -> None:
+    def beat(self, is_stopping: bool = False) -> None:
         """Keep the file's time fresh, so that after a crash it tells when the attempt ended."""
+        self.confirm_claim()
+        if self._claim:
+            self._claim.announce_stop(is_stopping)
         if time.monotonic() >= self._beat_at_s:
             self._beat_at_s = time.monotonic() + _BEAT_EVERY_S
             self.catch_up()
@@ -163,12 +189,16 @@ class Journal:
         vars(self.history).update(vars(History(records)))  # others hold this very object
         self._compact_at_bytes = len(data) + max(len(data), _COMPACT_AFTER_BYTES)
 
+    def detach_earlier_writers(self) -> None:
+        """A machine that was cut off may yet send what it had buffered, to the old file."""
+        with suppress(OSError):
+            self._replace_file(self.path.read_bytes())
+
     def _replace_file(self, data: bytes) -> None:
         draft = self.path.with_suffix(".draft")
         descriptor = os.open(draft, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o666)
         try:
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock_if_local(descriptor, draft)
             while data:
                 data = data[os.write(descriptor, data) :]
             os.fsync(descriptor)
@@ -203,6 +233,10 @@ class Journal:
 
     def close(self) -> None:
         self.catch_up()
-        if self._replaced is not None:
-            os.close(self._replaced)
-        os.close(self._descriptor)
+        with suppress(OSError):  # NFS reports a failed write here
+            if self._replaced is not None:
+                os.close(self._replaced)
+        with suppress(OSError):
+            os.close(self._descriptor)
+        if self._claim:  # last, so that whoever sees it finds the whole journal
+            self._claim.close()

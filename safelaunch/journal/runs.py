@@ -1,25 +1,29 @@
 """The state folder and its runs: finding them, telling the live ones, and taking hold of one."""
 
 import errno
-import fcntl
 import hashlib
 import json
 import os
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 
 from safelaunch.errors import UsageError
-from safelaunch.host.processes import is_running
-from safelaunch.journal.file import JOURNAL_NAME, Journal, read_records
+from safelaunch.journal.file import JOURNAL_NAME, Journal, lock_if_local, read_records
+from safelaunch.journal.heartbeat import Claim, latest_claim
 from safelaunch.journal.policy import rewriting as relocation
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.identity import PastRun
+from safelaunch.journal.policy.liveness import Liveness
 from safelaunch.journal.policy.records import Kept, Record, Relocated, Saved
+from safelaunch.journal.watcher import RunWatcher
 from safelaunch.protocol.debug import log_swallowed, suppress
+
+
+class RunIsLiveError(UsageError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"another launch holds the journal in {folder}")
 
 
 def fallback_folders(environ: Mapping[str, str]) -> list[Path]:
@@ -75,35 +79,6 @@ def run_folders(state_folder: Path, key: str = "*") -> list[Path]:
     return sorted(written_ns, key=lambda folder: (written_ns[folder], serial_of(folder)))
 
 
-@contextmanager
-def one_launch_at_a_time(state_folder: Path) -> Iterator[None]:
-    """Probing a journal's lock takes it for a moment, which would fool another launch."""
-    with open(state_folder / "runs" / ".gitignore", "a") as file:
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
-
-
-def _hold(folder: Path, history: History) -> int | None:
-    """The journal, open and locked. None if its run is live."""
-    try:
-        descriptor = os.open(folder / JOURNAL_NAME, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    except PermissionError:  # another user's run
-        log_swallowed()
-        return None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        # Some cluster file systems have no locks; then the journal's own word must do.
-        log_swallowed()
-        launch = history.launches[-1] if history.launches and history.outcome is None else None
-        is_here = launch and launch.host == socket.gethostname() and is_running(launch.pid)
-        if isinstance(error, BlockingIOError) or is_here:
-            os.close(descriptor)
-            return None
-    return descriptor
-
-
 def _if_relocated(folder: Path, past: list[Record], is_at_home: bool) -> list[Record] | None:
     """Its records as they are true here, unless they are so already.
 
@@ -122,12 +97,28 @@ def _if_relocated(folder: Path, past: list[Record], is_at_home: bool) -> list[Re
     return [*relocation.relocated(past, old_root, new_root), mark]
 
 
-def past_run(folder: Path) -> PastRun:
+def past_run(folder: Path, watcher: RunWatcher) -> PastRun:
+    """Does not wait, so `is_live` may be a guess. Opening the journal makes sure."""
     past = read_records(folder / JOURNAL_NAME)
     history = History(_if_relocated(folder, past, is_at_home=True) or past)
-    if (descriptor := _hold(folder, history)) is not None:
-        os.close(descriptor)
-    return PastRun(folder.name, serial_of(folder), history, is_live=descriptor is None)
+    look = watcher.look(folder, history)
+    is_another_users = not os.access(folder / JOURNAL_NAME, os.W_OK)
+    return PastRun(
+        folder.name,
+        serial_of(folder),
+        history,
+        is_live=look.liveness.is_live or is_another_users,
+        is_stopping=bool(look.sighting and look.sighting.heartbeat.is_stopping),
+    )
+
+
+def settled(state_folder: Path, run: PastRun, watcher: RunWatcher) -> PastRun:
+    """Waits, if need be, to see whether a run that looks live is."""
+    if not run.is_live:
+        return run
+    folder = state_folder / "runs" / run.name
+    watcher.settle(folder, run.history)
+    return past_run(folder, watcher)
 
 
 def folders_mentioning(state_folder: Path, *texts: str) -> Iterator[Path]:
@@ -140,30 +131,51 @@ def folders_mentioning(state_folder: Path, *texts: str) -> Iterator[Path]:
                 yield folder
 
 
-def runs_mentioning(state_folder: Path, *texts: str) -> Iterator[PastRun]:
-    return map(past_run, folders_mentioning(state_folder, *texts))
+def runs_mentioning(state_folder: Path, text: str, watcher: RunWatcher) -> Iterator[PastRun]:
+    return (past_run(folder, watcher) for folder in folders_mentioning(state_folder, text))
 
 
 def open_journal(
-    folder: Path, history: History, say: Callable[[str], None], is_at_home: bool = False
+    folder: Path,
+    history: History,
+    watcher: RunWatcher,
+    say: Callable[[str], None],
+    is_at_home: bool = False,
 ) -> Journal:
-    if (descriptor := _hold(folder, history)) is None:
-        raise UsageError(f"another launch holds the journal in {folder}")
-    journal = Journal(folder / JOURNAL_NAME, descriptor, say)
+    """Raises RunIsLiveError if another launch has the run, or takes it first."""
+    path, before = folder / JOURNAL_NAME, latest_claim(folder)
+    look = watcher.settle(folder, history)
+    if look.liveness is not Liveness.DEAD or look.claim != before:  # `history` is out of date
+        raise RunIsLiveError(folder)
+    number, previous = look.claim
+    try:
+        claim = Claim(folder, number + 1, say)
+    except FileExistsError as error:
+        raise RunIsLiveError(folder) from error
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    except OSError:
+        claim.withdraw()
+        raise
+    if not claim.begin(lock_if_local(descriptor, path), previous):
+        claim.withdraw()
+        os.close(descriptor)
+        raise RunIsLiveError(folder)
+    journal = Journal(path, descriptor, say, claim)
+    if (seen := look.sighting) and not seen.heartbeat.has_ended and seen.is_process_alive is None:
+        journal.detach_earlier_writers()
     journal.end_lost_attempt()
-    if records := _if_relocated(folder, read_records(folder / JOURNAL_NAME), is_at_home):
+    if records := _if_relocated(folder, read_records(path), is_at_home):
         journal.rewrite(records)
     return journal
 
 
-def is_live_on_several_nodes(state_folder: Path, key: str) -> bool:
-    with one_launch_at_a_time(state_folder):
-        runs = map(past_run, run_folders(state_folder, key))
-        return any(run.is_live and run.history.joined for run in runs)
+def is_live_on_several_nodes(state_folder: Path, key: str, watcher: RunWatcher) -> bool:
+    runs = (past_run(folder, watcher) for folder in run_folders(state_folder, key))
+    return any(settled(state_folder, run, watcher).is_live for run in runs if run.history.joined)
 
 
 def has_live_launch(state_folder: Path, slurm_job: str) -> bool:
-    with suppress(OSError), one_launch_at_a_time(state_folder):
-        live = (run.history for run in runs_mentioning(state_folder, slurm_job) if run.is_live)
-        return any(launch.slurm_job == slurm_job for each in live for launch in each.launches[-1:])
-    return False
+    runs = runs_mentioning(state_folder, slurm_job, RunWatcher())
+    live = (run.history for run in runs if run.is_live)
+    return any(launch.slurm_job == slurm_job for each in live for launch in each.launches[-1:])

@@ -7,17 +7,13 @@ from pathlib import Path
 
 import psutil
 
+from safelaunch.host.mounts import DISK_FILE_SYSTEMS, MEMORY_FILE_SYSTEMS, file_system_of
 from safelaunch.loading.policy import Place
 from safelaunch.protocol.debug import log_swallowed, suppress
 
 SCRATCH_VARIABLE = "SAFELAUNCH_SCRATCH_DIRS"
 
 _TEMPORARY_FOLDER_VARIABLES = ("SLURM_TMPDIR", "LOCAL_SCRATCH", "TMPDIR")
-_MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
-# Anything else may be remote, where locks are unreliable and a page fault crosses the network.
-_DISK_FILE_SYSTEMS = frozenset(
-    {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "xfs", "zfs"}
-)
 
 
 def _named_by_user() -> list[str]:
@@ -33,13 +29,6 @@ def scratch_parents() -> list[Path]:
         "/dev/shm",
     ]
     return list(dict.fromkeys(Path(os.path.realpath(name)) for name in names))
-
-
-def _file_system_type(folder: Path) -> str:
-    # Reversed, because a later mount hides an earlier one at the same point.
-    mounts = reversed(psutil.disk_partitions(all=True))
-    above = [mount for mount in mounts if folder.is_relative_to(mount.mountpoint)]
-    return max(above, key=lambda mount: len(mount.mountpoint)).fstype if above else ""
 
 
 def _files(folder: Path | str) -> list[os.DirEntry[str]]:
@@ -70,7 +59,7 @@ def existing_memory_folders(scratch_name: str) -> list[Path]:
     return [
         folder
         for folder in folders
-        if os.path.isdir(folder) and _file_system_type(folder) in _MEMORY_FILE_SYSTEMS
+        if os.path.isdir(folder) and file_system_of(folder) in MEMORY_FILE_SYSTEMS
     ]
 
 
@@ -86,8 +75,8 @@ def make_places(scratch_name: str) -> list[Place]:
     """Make a private folder on each usable file system."""
     places: dict[int, Place] = {}
     for parent in scratch_parents():
-        kind = _file_system_type(parent)
-        if kind not in _DISK_FILE_SYSTEMS | _MEMORY_FILE_SYSTEMS and not _named_by_user():
+        kind = file_system_of(parent)
+        if kind not in DISK_FILE_SYSTEMS | MEMORY_FILE_SYSTEMS and not _named_by_user():
             continue
         folder = parent / scratch_name
         with suppress(OSError):
@@ -96,7 +85,7 @@ def make_places(scratch_name: str) -> list[Place]:
                 space = os.statvfs(folder)
                 places[device] = Place(
                     folder=str(folder),
-                    in_memory=kind in _MEMORY_FILE_SYSTEMS,
+                    in_memory=kind in MEMORY_FILE_SYSTEMS,
                     free_bytes=space.f_bavail * space.f_frsize,
                     our_bytes=bytes_in(folder),
                 )
@@ -108,11 +97,11 @@ def free_disk_bytes(other_folders: Iterable[Path]) -> dict[str, int]:
     local = (
         parent
         for parent in scratch_parents()
-        if _named_by_user() or _file_system_type(parent) in _DISK_FILE_SYSTEMS
+        if _named_by_user() or file_system_of(parent) in DISK_FILE_SYSTEMS
     )
     free_bytes = {}
     for folder in (*local, *other_folders):
-        if os.access(folder, os.W_OK) and _file_system_type(folder) not in _MEMORY_FILE_SYSTEMS:
+        if os.access(folder, os.W_OK) and file_system_of(folder) not in MEMORY_FILE_SYSTEMS:
             with suppress(OSError):
                 free_bytes[str(folder)] = psutil.disk_usage(str(folder)).free
     return free_bytes

@@ -10,6 +10,8 @@ import subprocess
 from pathlib import Path
 
 from safelaunch.errors import UsageError
+from safelaunch.host import locks
+from safelaunch.host.mounts import file_system_of, is_local
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.sizes import MIB, format_size
 
@@ -19,16 +21,8 @@ _LABEL_OFFSET = 1052  # include/linux/swap.h
 _SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # include/uapi/linux/fs.h
 _SUITABLE = ("ext4", "xfs", "ext3", "ext2", "btrfs", "f2fs")
 _LEAST_BYTES = MIB
+_LONGEST_PROBE_S = 5  # for so long another launch may hold the lock to read the label
 _SHARE_OF_FREE_DISK = 0.9  # the job's checkpoints may go to the same disk
-
-
-def file_system_of(folder: Path) -> str:
-    import psutil
-
-    # Reversed, because a later mount hides an earlier one at the same point.
-    mounts = reversed(psutil.disk_partitions(all=True))
-    above = [mount for mount in mounts if folder.is_relative_to(mount.mountpoint)]
-    return max(above, key=lambda mount: len(mount.mountpoint)).fstype if above else "unknown"
 
 
 def disk_room_bytes(folder: Path) -> int:
@@ -99,16 +93,13 @@ def _release(path: Path) -> None:
 
 
 def remove_if_abandoned(path: Path) -> None:
-    """Only a file that we made, and that no live launch holds."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            label = os.pread(descriptor, len(_LABEL) + 1, _LABEL_OFFSET)
-            if label == f"{_LABEL}\0".encode() and os.fstat(descriptor).st_uid == os.geteuid():
+    """Only a file that we made, on a disk of this machine's, and that no live launch holds."""
+    with suppress(OSError), locks.probed(path, alone=True) as is_locked:
+        if is_locked is False and is_local(path) and path.is_file():
+            with open(path, "rb") as file:
+                label = os.pread(file.fileno(), len(_LABEL) + 1, _LABEL_OFFSET)
+            if label == f"{_LABEL}\0".encode() and path.lstat().st_uid == os.geteuid():
                 _release(path)
-        finally:
-            os.close(descriptor)
 
 
 def refusal(path: Path, reason: str) -> UsageError:
@@ -148,7 +139,7 @@ class SwapFile:
         self.path, self.size_bytes = path, size_bytes
         self._hold = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            fcntl.flock(self._hold, fcntl.LOCK_EX)
+            locks.lock_within(self._hold, _LONGEST_PROBE_S)
             if file_system_of(path.parent) == "btrfs":
                 fcntl.ioctl(self._hold, _SET_FLAGS, struct.pack("l", _NO_COPY_ON_WRITE))
             os.pwrite(self._hold, f"{_LABEL}\0".encode(), _LABEL_OFFSET)

@@ -49,7 +49,8 @@ class Lifelines:
     def cut(self, path: Path) -> None:
         with suppress(KeyError):
             os.close(self._writers.pop(path))
-        path.unlink(missing_ok=True)
+        with suppress(OSError):
+            path.unlink()
 
     def close(self) -> None:
         for path in list(self._writers):

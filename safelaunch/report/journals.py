@@ -1,25 +1,18 @@
 """Finding a run's journals, and reading them without disturbing a launch."""
 
-import fcntl
 import os
-import socket
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 from safelaunch.errors import UsageError
-from safelaunch.host.processes import is_running
 from safelaunch.journal.file import JOURNAL_NAME, parse
+from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.identity import run_key
-from safelaunch.journal.policy.records import Launched, Record
 from safelaunch.journal.runs import fallback_folders
+from safelaunch.journal.watcher import RunWatcher
 from safelaunch.protocol.debug import suppress
-from safelaunch.report.policy.run import NodeJournal, joined_in, was_just_written
+from safelaunch.report.policy.run import NodeJournal, joined_in
 
-_WAIT_FOR_A_LAUNCH_S = 2
-_POLL_S = 0.02
 _RUNS_SUGGESTED = 5
 
 
@@ -88,50 +81,10 @@ def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str])
     )
 
 
-def _share_lock(file: BinaryIO, wait_s: float = 0) -> bool:
-    """Raises OSError on a file system without locks."""
-    deadline_s = time.monotonic() + wait_s
-    while True:
-        with suppress(BlockingIOError):
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return True
-        if time.monotonic() >= deadline_s:
-            return False
-        time.sleep(_POLL_S)
-
-
-@contextmanager
-def _between_launches(runs_folder: Path) -> Iterator[bool]:
-    """Whether a journal's lock may be probed.
-
-    A probe holds the lock for a moment, and a launch that saw it would take the run for live. So
-    we first take the lock under which launches look at journals.
-    """
-    with ExitStack() as stack:
-        is_held = False
-        with suppress(OSError):
-            gate = stack.enter_context(open(runs_folder / ".gitignore", "rb"))
-            is_held = _share_lock(gate, _WAIT_FOR_A_LAUNCH_S)
-        yield is_held
-
-
-def _is_live(past: list[Record], is_locked: bool | None) -> bool:
-    launch = next((each for each in reversed(past) if isinstance(each, Launched)), None)
-    if is_locked or launch is None:
-        return bool(is_locked)
-    if launch.host != socket.gethostname():
-        return was_just_written(past, time.time())
-    return is_locked is None and is_running(launch.pid)
-
-
 def _read(folder: Path) -> NodeJournal:
-    is_locked = None
-    with _between_launches(folder.parent) as may_probe, open(folder / JOURNAL_NAME, "rb") as file:
-        with suppress(OSError):
-            is_locked = not _share_lock(file) if may_probe else None
-        data = file.read()
+    data = (folder / JOURNAL_NAME).read_bytes()
     past, damaged_lines = parse(data)
-    is_live = _is_live(past, is_locked)
+    is_live = RunWatcher().look(folder, History(past)).liveness.is_live
     if is_live and damaged_lines and not data.endswith(b"\n"):  # it is being written
         damaged_lines -= 1
     return NodeJournal(str(folder), past, damaged_lines, is_live)

@@ -3,13 +3,14 @@
 import os
 import secrets
 import socket
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from safelaunch.checkpoints.other_runs import has_checkpoint, latest_saving_in, retire
-from safelaunch.errors import UsageError
+from safelaunch.errors import EXIT_UNFINISHED, SafelaunchError, UsageError
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.file import Journal
@@ -18,15 +19,25 @@ from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.identity import Choice, LeadersRun, PastRun, without_stamps
 from safelaunch.journal.policy.records import FORMAT_VERSION, Launched, RunOpened
 from safelaunch.journal.runs import (
+    RunIsLiveError,
     folders_mentioning,
-    one_launch_at_a_time,
     open_journal,
     past_run,
     run_folders,
     runs_mentioning,
+    settled,
 )
+from safelaunch.journal.watcher import RunWatcher, pause
 from safelaunch.protocol.debug import suppress
 from safelaunch.settings import Settings
+
+# Each launch that takes a run from under us costs one more look at the runs.
+_MOST_LOOKS = 20
+_MOST_BACKOFF_MS = 100
+
+
+class StillRunningError(SafelaunchError):
+    exit_status = EXIT_UNFINISHED
 
 
 def key_of(
@@ -50,6 +61,7 @@ class RunFinder:
         settings: Settings,
         hints: ScriptHints,
         environ: Mapping[str, str],
+        watcher: RunWatcher,
         say: Callable[[str], None],
         output_folder: str | None,
         can_begin_again: bool,
@@ -60,10 +72,13 @@ class RunFinder:
         self._command = command
         self._settings = settings
         self._hints = hints
+        self._watcher = watcher
         self._say = say
         self._output_folder = output_folder
         self._can_begin_again = can_begin_again
         self._undecided: set[str] = set()  # runs of this command, with other variables
+        self._idle_names: set[str] = set()  # of this command's runs, when ours was chosen
+        self._saw_live_run = False
         self._launch = Launched(
             pid=os.getpid(),
             host=socket.gethostname(),
@@ -75,6 +90,7 @@ class RunFinder:
             key=key_of(command, settings, environ),
             loose_key=key_of(command, settings, environ, loose=True),
             array_task=environ.get("SLURM_ARRAY_TASK_ID"),
+            has_heartbeat=True,
         )
 
     def _runs_of_command(self) -> list[PastRun]:
@@ -83,7 +99,38 @@ class RunFinder:
         folders = {*run_folders(state_folder, key), *folders_mentioning(state_folder, key)}
         if run_id := self._settings.run_id:
             folders.update(each for each in run_folders(state_folder) if each.name == run_id)
-        return [past_run(folder) for folder in folders]
+        return [past_run(folder, self._watcher) for folder in folders]
+
+    def _settled(self, run: PastRun) -> PastRun:
+        return settled(self._state_folder, run, self._watcher)
+
+    def _once_ended(self, run: PastRun) -> PastRun:
+        """For a run that this launch must not train beside."""
+        if not (run := self._settled(run)).is_live:
+            return run
+        folder, wait_s = self._state_folder / "runs" / run.name, self._settings.grace_period
+        hosts = "".join(f" on {launch.host}" for launch in run.history.launches[-1:])
+        state = f"run {run.name} is still {'stopping' if run.is_stopping else 'running'}{hosts}"
+        self._say(f"{state}: waiting up to {wait_s:g} s for it to end")
+        deadline_s = time.monotonic() + wait_s
+        while (now := past_run(folder, self._watcher)).is_live:
+            if now.history.launches != run.history.launches:  # another launch has continued it
+                raise RunIsLiveError(folder)
+            if time.monotonic() > deadline_s:
+                raise StillRunningError(
+                    f"not launching: {state}\n"
+                    "once it has ended, the same command continues it\n"
+                    "to train beside it, give this launch another --run-id and output folder"
+                )
+            pause()
+        return now
+
+    def _made_way(self, run: PastRun) -> PastRun:
+        run = self._settled(run)
+        variables, folder = self._hints.variables, self._output_folder
+        if continuation.is_in_the_way(run, self._launch, variables, folder):
+            return self._once_ended(run)
+        return run
 
     def _changed_variables(self, run: PastRun) -> set[str]:
         before, now = run.history.launches[-1].variables, self._launch.variables
@@ -118,7 +165,7 @@ class RunFinder:
 
     def _find(self, runs: list[PastRun]) -> PastRun | None:
         if self.run_name:
-            return past_run(self._state_folder / "runs" / self.run_name)
+            return past_run(self._state_folder / "runs" / self.run_name, self._watcher)
         past = continuation.latest_match(runs, self._launch.variables, self._hints.variables)
         changed = self._changed_variables(past) if past and not self._settings.run_id else set()
         if past and continuation.may_save_elsewhere(
@@ -131,7 +178,9 @@ class RunFinder:
             self._undecided, past = {run.name for run in runs}, None
         if self._output_folder and not has_checkpoint(past):
             may_be_elsewhere = self._undecided or self._settings.resume
-            other = may_be_elsewhere and latest_saving_in(self._state_folder, self._output_folder)
+            other = may_be_elsewhere and latest_saving_in(
+                self._state_folder, self._output_folder, self._watcher
+            )
             if isinstance(other, PastRun) and self._would_continue(
                 other, self._output_folder, False
             ):
@@ -142,13 +191,14 @@ class RunFinder:
         launch = self._launch
         if not launch.slurm_job or launch.slurm_restart in (None, "0") or self.run_name:
             return None
-        runs = list(runs_mentioning(self._state_folder, launch.loose_key))
-        return continuation.requeued_match(runs, launch, launch.loose_key, self._hints.variables)
+        runs = list(runs_mentioning(self._state_folder, launch.loose_key, self._watcher))
+        run = continuation.requeued_match(runs, launch, launch.loose_key, self._hints.variables)
+        return run and self._once_ended(run)
 
     def _open(self, run: PastRun) -> Journal:
         is_at_home = not self._settings.run_id and run.name.startswith(self._launch.key)
         folder = self._state_folder / "runs" / run.name
-        return open_journal(folder, run.history, self._say, is_at_home)
+        return open_journal(folder, run.history, self._watcher, self._say, is_at_home)
 
     def _open_new(self, runs: list[PastRun]) -> Journal:
         key = self._launch.key
@@ -158,33 +208,53 @@ class RunFinder:
             folder = self._state_folder / "runs" / f"{key}-{serial}"
             with suppress(FileExistsError):
                 folder.mkdir()
-                return open_journal(folder, History(), self._say)
+                return open_journal(folder, History(), self._watcher, self._say)
+
+    def _open_chosen(self, leader: LeadersRun | None) -> Journal:
+        requeued = self._requeued()
+        runs = self._runs_of_command()
+        runs = runs if requeued else list(map(self._made_way, runs))
+        self._idle_names = {run.name for run in runs if not run.is_live}
+        self._saw_live_run = len(self._idle_names) < len(runs)
+        past = requeued or self._find(runs)
+        choice = self._choose(past, is_requeue=requeued is not None)
+        if leader:
+            parts = list(runs_mentioning(self._state_folder, leader.name, self._watcher))
+            alone = past.history if past and choice.continues else None
+            own_part, choice = continuation.follow(parts, leader, alone)
+            past = self._once_ended(own_part) if own_part else past
+        if choice.refusal:
+            raise UsageError(choice.refusal)
+        if choice.notice:
+            self._say(choice.notice)
+        if not (past and choice.continues):
+            if past:
+                retire(self._open(past), self._say)
+            return self._open_new(runs)
+        journal = self._open(past)
+        if journal.damaged_lines:
+            self._say(f"passing over a torn record in {journal.path}")
+        return journal
+
+    def _open_first(self, leader: LeadersRun | None) -> Journal:
+        """Launches that start together may choose the same run. Those that lose choose again."""
+        for _ in range(_MOST_LOOKS - 1):
+            with suppress(RunIsLiveError):
+                return self._open_chosen(leader)
+            time.sleep(secrets.randbelow(_MOST_BACKOFF_MS) / 1000)
+        return self._open_chosen(leader)
+
+    def _has_live_sibling(self, own: Path) -> bool:
+        """Asked after our claim, so that of two launches which start together, one sees it."""
+        folders = set(run_folders(self._state_folder, self._launch.key)) - {own}
+        new = (past_run(x, self._watcher) for x in folders if x.name not in self._idle_names)
+        return self._saw_live_run or any(run.is_live for run in new)
 
     def open_run(self, leader: LeadersRun | None = None) -> Journal:
-        with one_launch_at_a_time(self._state_folder):
-            runs, requeued = self._runs_of_command(), self._requeued()
-            past = requeued or self._find(runs)
-            choice = self._choose(past, is_requeue=requeued is not None)
-            if leader:
-                parts = list(runs_mentioning(self._state_folder, leader.name))
-                alone = past.history if past and choice.continues else None
-                own_part, choice = continuation.follow(parts, leader, alone)
-                past = own_part or past
-            if choice.refusal:
-                raise UsageError(choice.refusal)
-            if choice.notice:
-                self._say(choice.notice)
-            if past and choice.continues:
-                journal = self._open(past)
-                if journal.damaged_lines:
-                    self._say(f"passing over a torn record in {journal.path}")
-            else:
-                if past:
-                    retire(self._open(past), self._say)
-                journal = self._open_new(runs)
-            if journal.history.opened is None:
-                seed, is_beside = secrets.randbits(63), any(run.is_live for run in runs)
-                script, loose_key = self._command.script, self._launch.loose_key
-                journal.append(RunOpened(FORMAT_VERSION, script, seed, loose_key, is_beside))
-            journal.append(replace(self._launch, run_folder=str(journal.folder)))
+        journal = self._open_first(leader)
+        if journal.history.opened is None:
+            seed, is_beside = secrets.randbits(63), self._has_live_sibling(journal.folder)
+            script, loose_key = self._command.script, self._launch.loose_key
+            journal.append(RunOpened(FORMAT_VERSION, script, seed, loose_key, is_beside))
+        journal.append(replace(self._launch, run_folder=str(journal.folder)))
         return journal

@@ -9,13 +9,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
+from safelaunch.errors import UsageError
 from safelaunch.host.held import (
     CGROUP_NOTE,
     SWAP_FILE_NOTE,
     abandoned,
     make_held,
+    sign,
     temp_folder,
 )
 from safelaunch.loading.scratch import scratch_parents
@@ -39,11 +42,12 @@ def _kill_processes_of(runtime_folder: Path) -> None:
 
 
 def _remove_runtime_folder(folder: Path) -> None:
+    parents = scratch_parents()  # for a folder that has vanished, with its list
     with suppress(OSError):
-        for parent in (folder / _SCRATCH_LIST).read_bytes().split(b"\0"):
-            if parent:
-                weights = Path(os.fsdecode(parent), f"{folder.name}-weights")
-                shutil.rmtree(weights, ignore_errors=True)
+        listed = (folder / _SCRATCH_LIST).read_bytes().split(b"\0")
+        parents = [Path(os.fsdecode(parent)) for parent in listed if parent]
+    for parent in parents:
+        shutil.rmtree(parent / f"{folder.name}-weights", ignore_errors=True)
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -74,16 +78,20 @@ def _remove_noted(folder: Path) -> None:
         remove_if_abandoned(path)
 
 
+def _clear(folder: Path) -> None:
+    _kill_processes_of(folder)
+    _remove_noted(folder)
+    _remove_runtime_folder(folder)
+
+
 def sweep() -> None:
-    """Clear what this user's dead supervisors left."""
+    """Clear what this user's dead supervisors left on this machine."""
     if home := home_cgroup():
         for group in abandoned(home.path, _NAME_PATTERN):
             remove_cgroup(group)
         merge_if_idle(home)
     for folder in abandoned(temp_folder(), _NAME_PATTERN):
-        _kill_processes_of(folder)
-        _remove_noted(folder)
-        _remove_runtime_folder(folder)
+        _clear(folder)
 
 
 class Runtime:
@@ -94,16 +102,37 @@ class Runtime:
         self.scratch_name = f"{self.name}-weights"
         self.folder = temp_folder() / self.name
         self._hold = make_held(self.folder, 0o700)
-        (self.folder / _SCRATCH_LIST).write_bytes(b"\0".join(map(os.fsencode, scratch_parents())))
+        self._describe()
         # A shell does the waiting, at a tenth of Python's memory. It reads end-of-file if we die.
         self._janitor = subprocess.Popen(
-            ["/bin/sh", "-c", _JANITOR, "janitor", sys.executable, "-m", __name__],
+            ["/bin/sh", "-c", _JANITOR, "janitor", sys.executable, "-m", __name__, self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd=Path(__file__).parents[2],
             start_new_session=True,
         )
+
+    def _describe(self) -> None:
+        sign(self.folder)
+        (self.folder / _SCRATCH_LIST).write_bytes(b"\0".join(map(os.fsencode, scratch_parents())))
+
+    def restore(self, say: Callable[[str], None]) -> None:
+        """Before each attempt, since cleaners of temporary files do not ask."""
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(self._hold), self.folder.lstat()):
+                return
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            lost, self._hold = self._hold, make_held(self.folder, 0o700)
+            os.close(lost)
+            self._describe()
+        except OSError as error:
+            raise UsageError(
+                f"something has removed {self.folder}, and it cannot be made again "
+                f"({error.strerror})\nset TMPDIR to a folder on this machine's own disk"
+            ) from error
+        say(f"something has removed {self.folder}: it is made again")
 
     def close(self) -> None:
         _remove_noted(self.folder)  # whatever could not be removed in its turn
@@ -113,4 +142,5 @@ class Runtime:
 
 
 if __name__ == "__main__":
+    _clear(Path(sys.argv[1]))  # its supervisor's own, so the end of input is proof enough
     sweep()

@@ -87,6 +87,7 @@ def build_attempt(
     say: Callable[[str], None],
     report: Callable[[str], None],
 ) -> Attempt:
+    runtime.restore(say)
     history, launcher_is_the_job = journal.history, settings.launcher == "none"
     checkpoint_dir = settings.checkpoint_dir and Path(os.path.realpath(settings.checkpoint_dir))
     seed = history.opened.seed if history.opened else 0
@@ -155,7 +156,13 @@ def build_attempt(
         }
 
     registry.about_checkpoints = about_checkpoints
+
+    def confirm_claim(*_: object) -> bool:
+        journal.confirm_claim()  # a handler may move files before it journals anything
+        return False
+
     handlers = (
+        confirm_claim,
         registry.handle,
         planner.handle,
         notes.handle,
@@ -232,7 +239,11 @@ def build_attempt(
         Duty(SAFETY_FEATURE, partial(make_safety_saves, safety)),
         Duty("a look at the loop's end", lambda *_: ours.tick()),
         Duty("a look at the loads", lambda now_s, _: loads.tick(now_s), outlasts_job=True),
-        Duty("the journal's heartbeat", lambda *_: journal.beat(), outlasts_job=True),
+        Duty(
+            "the journal's upkeep",
+            lambda _, stop: journal.beat(is_stopping=stop.signal is not None),
+            outlasts_job=True,
+        ),
     ]
     if time_limit:
 

@@ -35,6 +35,7 @@ class PastRun:
     serial: int
     history: History
     is_live: bool
+    is_stopping: bool = False  # it has been told to, and may be saving
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ def requeued_match(
     """The run that this launch was, before its Slurm job was requeued.
 
     The batch script may put a new timestamp in the command, and may launch it several times.
+    The run may still be live, on a node that Slurm has lost touch with.
     """
 
     def is_it(history: History) -> bool:
@@ -167,8 +169,26 @@ def requeued_match(
             and changed_variables(last.variables, now.variables).isdisjoint(script_variables)
         )
 
-    found = (run for run in runs if not run.is_live and run.history.launches and is_it(run.history))
+    found = (run for run in runs if run.history.launches and is_it(run.history))
     return min(found, key=lambda run: run.history.launches[0].time_s, default=None)
+
+
+def is_in_the_way(
+    run: PastRun, now: Launched, script_variables: Collection[str], output_folder: str | None
+) -> bool:
+    """Whether this live run of the same command is one that the launch is meant to replace.
+
+    Kubernetes starts a pod while the last one is still saving. Begun beside it, the launch would
+    train from step 0 and rotate its checkpoints away.
+    """
+    if not (run.is_live and run.history.launches):
+        return False
+    last = run.history.launches[-1]
+    if not changed_variables(last.variables, now.variables).isdisjoint(script_variables):
+        return False
+    # Loops in a sweep may share a folder. Trainers cannot.
+    shares_folder = bool(output_folder) and output_folder in _trainer_folders(run.history)
+    return run.is_stopping or (shares_folder and last.host != now.host)
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Launched(Record, tag="launched", frozen=True):
     key: str = ""  # of its command, which may differ from the first launch's
     loose_key: str = ""
     array_task: str | None = None
+    has_heartbeat: bool = False  # release 0.1 had only a lock on the journal
 
 
 class Relocated(Record, tag="relocated", frozen=True):

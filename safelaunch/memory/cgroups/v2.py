@@ -5,7 +5,6 @@ every limit still binds them, and the last launch to end moves them back.
 """
 
 import errno
-import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -13,12 +12,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safelaunch.host.held import is_held
+from safelaunch.host.locks import lock_within
 from safelaunch.memory.cgroups.reading import Cgroup
 from safelaunch.protocol.debug import suppress
 
 LEAF_NAME = "safelaunch-leaf"
 _SUBTREE = "cgroup.subtree_control"
 _SLURMS = re.compile(r"/job_\d+(/|$)|slurmstepd\.scope")
+_LOCK_TIMEOUT_S = 15  # a launch holds it for milliseconds, unless it has been suspended
 _MOVING_ROUNDS = 20  # processes may fork while we move them
 
 
@@ -71,7 +72,7 @@ def _check_ours_to_split(home: Cgroup) -> None:
 @contextmanager
 def _locked(home: Cgroup) -> Iterator[None]:
     with open(home.path / _SUBTREE) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        lock_within(file.fileno(), _LOCK_TIMEOUT_S)
         yield
 
 

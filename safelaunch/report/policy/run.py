@@ -17,8 +17,6 @@ from safelaunch.sizes import GIB, MIB, format_size
 from safelaunch.slurm.policy import memory_to_ask_for
 from safelaunch.wording import plural
 
-_SILENT_AT_MOST_S = 150  # a live attempt journals its memory at least once a minute
-_CLOCK_SKEW_S = 60
 _LEAST_TELLING_FIRST = (UNKNOWN, Cause.SUPERVISOR_LOST, Cause.NODE_LOST, RUNNING)
 
 _MARGIN = 1.2  # for page cache, and for peaks that differ from run to run
@@ -91,12 +89,6 @@ class Summary:
             for each in self.attempts
             if each.cause not in (RUNNING, Cause.SUCCESS)
         ) or len(self.attempts) < max((each.number for each in self.attempts), default=0)
-
-
-def was_just_written(past: Sequence[Record], now_s: float) -> bool:
-    """For a run on another host, whose lock some file systems do not show here."""
-    silent_s = now_s - max((record.time_s for record in past), default=0.0)
-    return -_CLOCK_SKEW_S < silent_s < _SILENT_AT_MOST_S
 
 
 def joined_in(past: Sequence[Record]) -> records.Joined | None:

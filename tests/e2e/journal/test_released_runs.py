@@ -8,6 +8,7 @@ that release's formulas. These are spelled out so that they do not change along 
 import hashlib
 import json
 import shutil
+import socket
 import time
 import zlib
 from pathlib import Path
@@ -53,6 +54,8 @@ def install(fixture, folder, job, reference, is_last=lambda record: False):
             if not path.exists():
                 shutil.copytree(reference / "out" / path.name, path, copy_function=shutil.copy)
             record["files"] = {name: size_and_checksum(path / name) for name in record["files"]}
+        if record["kind"] == "launched":  # or the launch would wait for its sign of life
+            record["host"] = socket.gethostname()
         record["time_s"] = time.time()  # later than the files that it speaks of
         body = json.dumps(record, separators=(",", ":")).encode()
         lines.append(b'{"crc":"%08x","record":%b}\n' % (zlib.crc32(body), body))

@@ -11,11 +11,11 @@ import pytest
 
 from safelaunch.cli.report import show_report
 from safelaunch.errors import UsageError
+from safelaunch.host import locks
 from safelaunch.journal.file import JOURNAL_NAME, Journal
 from safelaunch.journal.policy import records as r
 from safelaunch.journal.policy.identity import run_key
 from safelaunch.journal.runs import writable_state_folder
-from safelaunch.report import journals
 
 BEGAN = r.AttemptBegan({}, [], None)
 FINISHED = (BEGAN, r.AttemptEnded("success", {}, {}), r.LaunchEnded("success"))
@@ -92,16 +92,9 @@ def test_the_lock_tells_a_live_run_from_a_crashed_one(state, report):
     assert "passed over 1 damaged line" in report()
 
 
-def test_no_lock_is_probed_while_a_launch_looks_at_the_journals(state, report, monkeypatch):
-    path, locked, flock = write(state, "key-1", BEGAN), set(), fcntl.flock
-    monkeypatch.setattr(journals, "_WAIT_FOR_A_LAUNCH_S", 0.05)
-    monkeypatch.setattr(fcntl, "flock", lambda file, how: locked.add(file.name) or flock(file, how))
-    with open(state / "runs/.gitignore") as gate:
-        flock(gate, fcntl.LOCK_EX)
-        assert report("--json")["state"] == "live"  # by its pid, which is ours
-        assert str(path) not in locked
-    report()
-    assert str(path) in locked
+def test_a_report_that_is_probing_the_lock_does_not_make_the_run_look_live(state, report):
+    with locks.probed(write(state, "key-1", BEGAN)) as is_locked:
+        assert (is_locked, report("--json")["state"]) == (False, "crashed")
 
 
 def test_a_run_on_another_host_is_live_while_it_writes(state, report, monkeypatch):
