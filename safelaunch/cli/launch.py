@@ -160,6 +160,8 @@ def _check_and_supervise(
         output_folder=next(iter(folders), None),
         can_begin_again=job.nodes == 1,
     )
+    if group.node:
+        finder.start_watching()
     signals = Signals()
     with ExitStack() as stack:
 

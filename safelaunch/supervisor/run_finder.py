@@ -101,6 +101,10 @@ class RunFinder:
             folders.update(each for each in run_folders(state_folder) if each.name == run_id)
         return [past_run(folder, self._watcher) for folder in folders]
 
+    def start_watching(self) -> None:
+        """On a node that waits for node 0, so that its own wait for a heartbeat runs meanwhile."""
+        self._runs_of_command()
+
     def _settled(self, run: PastRun) -> PastRun:
         return settled(self._state_folder, run, self._watcher)
 
