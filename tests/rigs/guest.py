@@ -65,7 +65,7 @@ class GuestResult:
         return self
 
 
-def require_guest(systemd=False):
+def require_guest(systemd=False, can_share=False):
     """The image's folder. Skips the test where this machine lacks something."""
     missing = [name for each, name in _PACKAGES.items() if not shutil.which(each, path=SEARCH_PATH)]
     if systemd:
@@ -73,7 +73,7 @@ def require_guest(systemd=False):
     if missing:
         pytest.skip(f"the guest needs Debian on x86-64, and: apt-get install {' '.join(missing)}")
     try:
-        return image_folder()
+        return image_folder(can_share)
     except ImageError as error:
         pytest.skip(f"the guest needs Debian's kernel package; try apt-get update. {error}")
 
@@ -106,15 +106,28 @@ def _command_script(argv, cwd, env):
 
 
 def run_in_guest(
-    argv, cwd=ROOT, *, env=None, memory_mib=1024, cpus=1, disk_mib=0, systemd=False, timeout_s=1800
+    argv,
+    cwd=ROOT,
+    *,
+    env=None,
+    memory_mib=1024,
+    cpus=1,
+    disk_mib=0,
+    systemd=False,
+    can_share=False,
+    timeout_s=1800,
 ):
-    """Boot, run the command as root with IN_GUEST=1 and this Python first on PATH, and stop."""
-    image = require_guest(systemd)
+    """Boot, run the command as root with IN_GUEST=1 and this Python first on PATH, and stop.
+
+    With `can_share` it can serve and mount NFS, once it has unpacked what is in GUEST_PACKAGES.
+    """
+    image = require_guest(systemd, can_share)
+    env = (env or {}) | {"GUEST_PACKAGES": image / "packages"}
     compileall.compile_dir(ROOT / "safelaunch", quiet=2)  # far slower in the guest
     with tempfile.TemporaryDirectory(prefix="guest-") as name:
         exchange, disk, console = (Path(name, each) for each in ("exchange", "disk", "console"))
         exchange.mkdir()
-        (exchange / "command").write_text(_command_script(argv, cwd, env or {}))
+        (exchange / "command").write_text(_command_script(argv, cwd, env))
         (exchange / "start").write_text(_START_SYSTEMD if systemd else ". /exchange/command\n")
         share = "local,security_model=none,multidevs=remap"
         qemu = [

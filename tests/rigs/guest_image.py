@@ -15,6 +15,9 @@ from tests.harness import CACHE
 SEARCH_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
 _INIT = Path(__file__).with_name("guest_init.sh")
 _MODULES = ("virtio_pci", "virtio_blk", "9pnet_virtio", "9p", "overlay", "crc32c_generic", "ext4")
+# For servers and clients of shared file systems. The packages are left in the image's `packages`.
+_SHARING_MODULES = ("veth", "nfsd", "nfsv3", "nfsv4")
+_SHARING_PACKAGES = ("nfs-kernel-server", "nfs-common", "rpcbind", "libwrap0", "libnfsidmap1")
 _XZ_MAGIC = b"\xfd7zXZ\0"
 
 
@@ -51,10 +54,10 @@ def _kernel(files):
     return lzma.LZMADecompressor().decompress(magic + rest) if magic else compressed.read_bytes()
 
 
-def _initramfs(files, tree):
+def _initramfs(files, tree, wanted):
     (version,) = os.listdir(files / "lib/modules")
     tool("depmod", "--basedir", files, version)
-    steps = tool("modprobe", "-d", files, "-S", version, "--show-depends", "--all", *_MODULES)
+    steps = tool("modprobe", "-d", files, "-S", version, "--show-depends", "--all", *wanted)
     modules = dict.fromkeys(re.findall(r"^insmod (\S+)", steps.decode(), re.MULTILINE))
     (tree / "modules").mkdir(parents=True)
     for position, module in enumerate(modules):  # the shell's glob gives them back in this order
@@ -66,9 +69,11 @@ def _initramfs(files, tree):
     return tool("cpio", "--create", "--format=newc", input=names.encode(), cwd=tree)
 
 
-def image_folder():
+def image_folder(can_share=False):
     """Holds `kernel` and `initramfs`. Raises ImageError where they cannot be made."""
-    recipe = hashlib.sha256(_INIT.read_bytes() + repr(_MODULES).encode()).hexdigest()
+    modules = _MODULES + _SHARING_MODULES * can_share
+    packages = _SHARING_PACKAGES * can_share
+    recipe = hashlib.sha256(_INIT.read_bytes() + repr(modules + packages).encode()).hexdigest()
     folder = CACHE / f"guest-{recipe[:12]}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with open(CACHE / "guest.lock", "w") as lock:
@@ -79,6 +84,9 @@ def image_folder():
                 files = _unpack_packages(work)
                 (work / "image").mkdir()
                 (work / "image/kernel").write_bytes(_kernel(files))
-                (work / "image/initramfs").write_bytes(_initramfs(files, work / "tree"))
+                (work / "image/initramfs").write_bytes(_initramfs(files, work / "tree", modules))
+                if packages:
+                    (work / "image/packages").mkdir()
+                    tool("apt-get", "download", *packages, cwd=work / "image/packages")
                 (work / "image").rename(folder)
     return folder
