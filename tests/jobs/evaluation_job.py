@@ -19,6 +19,7 @@ parser.add_argument("--width", type=int, default=16)
 parser.add_argument("--arguments", type=json.loads, default={}, help="for TrainingArguments")
 parser.add_argument("--beams", type=int, help="generate with T5, and gather tokens")
 parser.add_argument("--predict", action="store_true", help="after the training")
+parser.add_argument("--engine", choices=["deepspeed", "fsdp"], help="ZeRO-3, or FSDP2")
 options = parser.parse_args()
 
 
@@ -82,6 +83,17 @@ values = {
     "report_to": [],
     "disable_tqdm": True,
 } | options.arguments
+if options.engine:
+    import engine_stand_ins
+
+    engine_stand_ins.start_on_cpu(options.engine)
+    zero = {"stage": 3, "reduce_bucket_size": 1e6, "stage3_prefetch_bucket_size": 0}
+    values |= {
+        "deepspeed": {
+            "deepspeed": {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto"}
+        },
+        "fsdp": {"fsdp": True, "fsdp_config": {"version": 2}},
+    }[options.engine] | {"optim": "adamw_torch"}
 if transformers.__version__ < "4.41":
     values["evaluation_strategy"] = values.pop("eval_strategy")
 if options.beams:
@@ -117,7 +129,7 @@ trainer.train()
 evaluations = [each for each in trainer.state.log_history if "eval_loss" in each]
 timings = ("runtime", "per_second", "preparation_time")
 result = {
-    "weights": common.weights_digest(model),
+    "weights": None if options.engine else common.weights_digest(model),  # a rank has a shard
     "metrics": [{x: y for x, y in each.items() if not x.endswith(timings)} for each in evaluations],
 }
 if options.predict:

@@ -62,6 +62,7 @@ class Gatherer:
         self._rows: list[Rows] | None = None
         self._spill: Spill | None = None
         self._batches_spilled = 0
+        self._being_written: tuple[int, Any] | None = None  # a batch's index, and its tensors
 
     @property
     def is_in_file(self) -> bool:
@@ -91,6 +92,7 @@ class Gatherer:
         if spill := self._spill:
             self._spill = None
             spill.close()
+            self._replace_written_batch()
         arrays = self._container.get_arrays()
         self._on_joined()
         return arrays
@@ -174,14 +176,21 @@ class Gatherer:
         return nested.mapped(lambda _: next(leaves), self._frame)
 
     def _spill_batches(self, spill: Spill) -> None:
-        """With `eval_do_concat_batches=False`, the result is the list of the batches."""
+        """With `eval_do_concat_batches=False`, the result is the list of the batches.
 
-        def moved(array: Any) -> Any:
-            copy = spill.copy(torch.from_numpy(array).contiguous())
-            return array if copy is None else copy.numpy()
-
+        One is written while the model works on the next.
+        """
         self._container.to_cpu_and_numpy()
         batches = self._container.arrays
         for index in range(self._batches_spilled, len(batches)):
-            batches[index] = nested.mapped(moved, batches[index])
+            moving = nested.mapped(
+                lambda array: spill.moving(torch.from_numpy(array).contiguous()), batches[index]
+            )
+            self._replace_written_batch()
+            self._being_written = index, moving
         self._batches_spilled = len(batches)
+
+    def _replace_written_batch(self) -> None:
+        if self._being_written:
+            (index, tensors), self._being_written = self._being_written, None
+            self._container.arrays[index] = nested.mapped(torch.Tensor.numpy, tensors)

@@ -59,15 +59,11 @@ def map_privately(descriptor: int, size_bytes: int, position: int = 0) -> mmap.m
     return mmap.mmap(descriptor, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE, offset=position)
 
 
-def _write(descriptor: int, tensor: Any, position: int) -> None:
-    write_all(descriptor, memory_at(tensor.data_ptr(), size_bytes_of(tensor)), position)
-
-
 class Spill:
     def __init__(
         self, folder: str | None, purpose: str = "this save", is_synced: bool = False
     ) -> None:
-        """If `is_synced`, `copy` waits for the disk, since some report a failure only then."""
+        """If `is_synced`, a write waits for the disk, since some report a failure only then."""
         self._folder, self._can_write = folder, folder is not None
         self._purpose, self._is_synced = purpose, is_synced
         self._file: IO[bytes] | None = None
@@ -88,9 +84,7 @@ class Spill:
             with self._or_give_up():
                 source = _on_host(tensor)
                 descriptor, position, copy = self._place_for(source)
-                _write(descriptor, source, position)
-                if self._is_synced:
-                    os.fdatasync(descriptor)
+                self._write(descriptor, source, position)
                 return copy
         return None
 
@@ -117,7 +111,7 @@ class Spill:
                 source = _on_host(tensor)
                 descriptor, position, copy = self._place_for(source)
                 self._under_way = (
-                    self._writer.submit(_write, descriptor, source, position),
+                    self._writer.submit(self._write, descriptor, source, position),
                     source,
                     copy,
                 )
@@ -137,6 +131,11 @@ class Spill:
         with best_effort(f"a temporary file in {self._folder} for {self._purpose}"):
             yield
             self._can_write = True
+
+    def _write(self, descriptor: int, tensor: Any, position: int) -> None:
+        write_all(descriptor, memory_at(tensor.data_ptr(), size_bytes_of(tensor)), position)
+        if self._is_synced:
+            os.fdatasync(descriptor)
 
     def _recover(self) -> None:
         under_way, self._under_way = self._under_way, None

@@ -36,9 +36,9 @@ def safety_steps(folder):
     return [each["step"] for each in saves if each.get("is_safety") and each.get("sealed")]
 
 
-def check_it_fits_only_with_us(tmp_path, job, ranks, **options):
+def check_it_fits_only_with_us(tmp_path, job, ranks, more_bytes=0, **options):
     reference = undisturbed(tmp_path / "reference", job, ranks, **options)
-    options["limit_bytes"] = LIMITS_BYTES[ranks]
+    options["limit_bytes"] = LIMITS_BYTES[ranks] + more_bytes
     dead = harness.plain([*launcher_flags(ranks), *job], made(tmp_path / "dead"), **options)
     assert (dead.status, dead.oom_kills > 0) == (1, True)
     assert steps_in(tmp_path / "dead") == span(1, 2) and not list(tmp_path.glob("dead/out/check*"))
@@ -65,6 +65,12 @@ def test_logits_that_kill_a_plain_launch_fit_on_two_ranks(tmp_path, cgroups):
 )
 def test_they_fit_on_one_rank(tmp_path, cgroups, job):
     check_it_fits_only_with_us(tmp_path, job, ranks=1)
+
+
+@pytest.mark.parametrize("engine", ["deepspeed", "fsdp"])
+def test_they_fit_when_the_model_is_sharded(tmp_path, cgroups, engine):
+    job = evaluation_job("--engine", engine, "--rows", 151)
+    check_it_fits_only_with_us(tmp_path, job, ranks=2, more_bytes=400 * MIB)
 
 
 def test_they_fit_on_transformers_4(tmp_path, cgroups, old_python):
