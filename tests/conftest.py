@@ -26,8 +26,7 @@ def open_folder():
 
 
 @pytest.fixture
-def old_python(monkeypatch):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # or it cannot resume
+def old_python():
     python = os.environ.get("SAFELAUNCH_TEST_OLD_PYTHON")
     if not python:
         pytest.skip("needs transformers 4: `make test` sets it up")

@@ -35,6 +35,7 @@ _TRAINER_SETTINGS = (
     "save_only_model",
     "save_strategy",
     "save_total_limit",
+    "torch_compile",
 )
 _SAMPLED_ROWS = 256
 _INDEX = re.compile(r"\.\d+(?=\.)")

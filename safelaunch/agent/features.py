@@ -29,6 +29,8 @@ class Feature(enum.Enum):
     DIFFUSERS_LOADING = "turns at loading diffusers' models"
     SHARING = "sharing weights"
     BROADCASTS = "keeping weights shared through the first broadcast"
+    RANDOM_STATES = "letting torch load a checkpoint's random state"
+    ADAPTER_DEVICE = "loading a resumed adapter on each rank's own GPU"
     SAVE_COSTS = "knowing what a save takes"
     ZERO_SAVES = "low-memory saves under DeepSpeed"
     FSDP1_SAVES = "low-memory saves under FSDP1"

@@ -75,7 +75,8 @@ with _patches_of(Feature.LAUNCHER_START, "process.startup") as patch:
     PARSE_FLAGS = patch("argparse", "ArgumentParser.parse_known_args")
 with _patches_of(Feature.SEEDS, "process.startup") as patch:
     patch("random", "seed", run="seed")
-    patch("torch", "manual_seed", run="seed")
+    patch("torch", "manual_seed", run="seed_torch")
+    QUEUE_FOR_CUDA = patch("torch.cuda.random", "_lazy_call", "_ ...")
     patch("numpy.random", "seed", run="seed_numpy")
     NUMPY_ENTROPY = patch("numpy.random", "bit_generator.randbits")
 with _patches_of(Feature.SIGNALS, "process.signals") as patch:
@@ -126,6 +127,11 @@ with _patches_of(Feature.BROADCASTS, "loading.broadcasts") as patch:
           wrapper="sync_ddp")
     patch(_ENGINE, "DeepSpeedEngine._broadcast_model", "self", wrapper="broadcast_model")
     DEEPSPEED_BROADCAST = patch(_ENGINE, "dist.broadcast", "tensor ...")
+with _patches_of(Feature.RANDOM_STATES, "loading.resumes") as patch:
+    patch(_TRAINER, "Trainer._load_rng_state", wrapper="load_random_state")
+    patch(_ACCELERATOR, "Accelerator.load_state", wrapper="load_random_state")
+with _patches_of(Feature.ADAPTER_DEVICE, "loading.resumes") as patch:
+    patch("peft.peft_model", "infer_device", wrapper="adapter_device", since=(0, 5))
 
 with _patches_of(Feature.SAVE_COSTS, "sharding.costs") as patch:
     patch(_ACCELERATOR, "Accelerator.prepare", wrapper="prepare")
@@ -307,6 +313,8 @@ with _patches_of(Feature.GPU_REMEDIES, "tuning") as patch:
 with _patches_of(Feature.COLLECTIVE_TIMEOUT, "tuning") as patch:
     patch(_C10D, "init_process_group", "backend= init_method= timeout= ...", wrapper="make_group")
     patch(_C10D, "new_group", "backend= timeout= ...", wrapper="make_group")
+    patch(_C10D, "split_group", "timeout= ...", wrapper="make_group", since=(2, 6))
+    patch(_C10D, "_get_default_timeout", wrapper="default_timeout", since=(2, 3))
 with _patches_of(Feature.DATA_PROCESSES, "data.preparation") as patch:
     patch("datasets.arrow_dataset", "Dataset.map",
           "self batched= batch_size= keep_in_memory= cache_file_name= writer_batch_size= "

@@ -107,6 +107,7 @@ class Training:
     rows_fall_short: bool = False  # the length is only where the trainer cuts a row off
     recomputes: bool = False  # activations, in the backward pass
     predicts_tokens: bool = True  # so it has a logit for each token and each word of the vocabulary
+    compiles: bool = False  # with `torch.compile`
     uses_trl: bool = False  # one of its trainers
     evaluation: Evaluation | None = None
     loader_workers: int = 0  # per rank

@@ -21,6 +21,7 @@ from safelaunch.job.policy import Engine, Job, Model, TensorGroup
 from safelaunch.job.script import FirstCall, Script, read_script
 from safelaunch.job.script_file import ScriptFile, load_script
 from safelaunch.job.training import read_loading, read_training
+from safelaunch.job.versions import obstacles_to_resuming
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.facts import AboutToTrain
 from safelaunch.protocol.process import RankInfo
@@ -181,6 +182,13 @@ def _read(
             f"the DeepSpeed or FSDP settings that {job.script} works out: planned for none"
         )
         in_doubt = True
+    problems += obstacles_to_resuming(
+        job.versions,
+        environ,
+        may_use_trainer=job.training.uses_trainer
+        or not (script.was_read and script.makes_optimizer),
+        uses_deepspeed=job.engine.name == "deepspeed",
+    )
     return replace(
         job,
         model=model,
@@ -250,6 +258,7 @@ def as_reported(job: Job, facts: AboutToTrain, rank: RankInfo | None) -> Job:
             lora=training.lora and (job.training.lora or training.lora),
             sequence_length=training.sequence_length or job.training.sequence_length,
             data_file_bytes=job.training.data_file_bytes,
+            compiles=training.compiles or job.training.compiles,
         ),
         single_without_gpus=False,
         in_doubt=False,

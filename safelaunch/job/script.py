@@ -149,6 +149,8 @@ def _settings(call: ast.Call, literals: Literals) -> dict[str, object]:
     keywords = literals.keywords(call)
     if _TRAINING_ARGUMENTS.search(name):
         return {"output_dir": literals.value(call.args[0]), **keywords} if call.args else keywords
+    if name == "compile" and ast.unparse(call.func) == "torch.compile":
+        return {"torch_compile": True}
     if name == "LoraConfig":
         return {"use_peft": True} | {f"lora_{key}": value for key, value in keywords.items()}
     if name.endswith("Trainer"):

@@ -19,6 +19,7 @@ _WORKERS = ("dataloader_num_workers", "num_workers")
 _DATA_PROCESSES = ("preprocessing_num_workers", "dataset_num_proc", "dataset_processes", "num_proc")
 _SEQUENCE = ("max_seq_length", "max_length", "sequence_len", "cutoff_len", "block_size")
 _RECOMPUTING = ("gradient_checkpointing", "activation_checkpointing")
+_DYNAMO_BACKEND = ("dynamo_backend", "dynamo_config.dynamo_backend")
 _FILLED_ROWS = ("packing", "sample_packing", "pad_to_max_length", "pad_to_sequence_len")
 _TOKEN_HEAD = re.compile(r"LM|Language|ConditionalGeneration|Seq2Seq|ImageTextToText")
 _TRL_TRAINER = re.compile(r"(SFT|DPO|GRPO|KTO|RLOO)Trainer")
@@ -156,6 +157,11 @@ def _with_batches(training: Training, options: Options) -> Training:
     )
 
 
+def _compiles(options: Options, launcher: Options) -> bool:
+    backend = options.word("torch_compile_backend") or launcher.word(*_DYNAMO_BACKEND)
+    return backend == "inductor" or options.word("torch_compile") in ("yes", "true", "1")
+
+
 def read_training(options: Options, launcher: Options, script: Script, cwd: Path) -> Training:
     optimizer = options.word("optim", "optimizer")
     moments = next((count for part, count in _MOMENTS if part in (optimizer or "")), 2)
@@ -184,6 +190,7 @@ def read_training(options: Options, launcher: Options, script: Script, cwd: Path
         if optimizer or (uses_trainer and not script.makes_optimizer)
         else None,
         uses_trainer=uses_trainer,
+        compiles=_compiles(options, launcher),
         saves=options.word("save_strategy") != "no",
         saves_optimizer=not options.flag("save_only_model"),
         kept_checkpoints=options.count("save_total_limit"),

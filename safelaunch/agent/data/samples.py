@@ -103,7 +103,7 @@ def set_random_states(packed: str) -> None:
     if "numpy" in states:
         numpy.random.set_state(tuple(states["numpy"]))
     if "torch" in states:
-        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8))
+        torch.set_rng_state(torch.tensor(states["torch"], dtype=torch.uint8, device="cpu"))
 
 
 def _held_by(holder: Any) -> list[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safelaunch.agent import patches
-from safelaunch.agent.hooks import apply
+from safelaunch.agent.hooks import apply, patched
 from safelaunch.agent.link import link
 
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000_000  # not off, should the imports' end never be seen
@@ -36,6 +36,15 @@ def seed(set_seed: Callable[[int], object]) -> None:
     The seed is random, and differs by run and process, so an unseeded script is as random as ever.
     """
     set_seed(link.seed)
+
+
+def seed_torch(set_seed: Callable[[int], object]) -> None:
+    """When CUDA starts, a queued seed goes last, and would undo the script's `set_rng_state`.
+
+    So ours is queued as an ordinary call, which keeps its place.
+    """
+    with patched(patches.QUEUE_FOR_CUDA, lambda queue, call, **_: queue(call)):
+        seed(set_seed)
 
 
 def seed_numpy(set_seed: Callable[[list[int]], None]) -> None:

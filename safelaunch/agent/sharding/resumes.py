@@ -89,7 +89,7 @@ def unmap_tensors(mappings: list[Any]) -> None:
         if any(key[0] in stretch for stretch in stretches):
             if key not in copies:
                 copies[key] = storage.clone()
-            view = torch.empty(0, dtype=tensor.dtype)
+            view = torch.empty(0, dtype=tensor.dtype, device="cpu")
             tensor.data = view.set_(
                 copies[key], tensor.storage_offset(), tensor.shape, tensor.stride()
             )

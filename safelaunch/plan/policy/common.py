@@ -16,6 +16,8 @@ IMPORTS_BYTES = Span(100 * MIB, 375 * MIB, 500 * MIB)
 DEEPSPEED_IMPORTS_BYTES = Span(0, 65 * MIB, 100 * MIB)
 TRL_IMPORTS_BYTES = Span(0, 65 * MIB, 150 * MIB)  # with datasets and a tokenizer
 COMPILER_BYTES = Span(0, 0, 3 * GIB)  # only until DeepSpeed's operators are in torch's cache
+# For each rank, a process that imports torch and up to 32 forks of it. Measured while they idle.
+COMPILE_WORKERS_BYTES = Span(0, 335 * MIB, 2 * GIB)
 FORKED_PROCESS_BYTES = Span(4 * MIB, 40 * MIB, 400 * MIB)  # the pages that it comes to write to
 # Not measured. Public reports show 1.5 to 3.7 GB of RSS for a rank that holds no weights.
 DEVICE_RUNTIME_BYTES = Span(0, 1 * GIB, 3 * GIB)
@@ -56,8 +58,11 @@ def common_phases(amounts: Amounts) -> Phases:
     workers = loader_workers(training, amounts.adjustments) * ranks
     # Reading a Python object writes its reference count. A rank's workers share out the rows.
     copied = data * Span(0, 1, workers / ranks) * bool(workers)
+    # On the CPU there is no such pool, and a C++ compiler runs for a moment.
+    compiling = COMPILE_WORKERS_BYTES * (POSSIBLY if training.on_cpu else ALWAYS)
     feeding = [
         *started,
+        Term("torch.compile's workers", compiling * ranks * training.compiles),
         Term("loader workers", FORKED_PROCESS_BYTES * workers),
         Term("the data set, copied as loader workers read it", copied),
         Term("prefetched batches", queued_batches_size(training, amounts.adjustments) * ranks),

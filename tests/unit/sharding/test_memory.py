@@ -99,7 +99,8 @@ def test_what_is_kept_of_a_mapped_file_survives_its_truncation(torch, tmp_path):
     mapping = torch.UntypedStorage.from_file(str(path), False, 4 * MIB)
     moments = torch.empty(0).set_(mapping[4096 : 2 * MIB])
     fragment = moments[10:20]
-    unmap_tensors([mapping])
+    with torch.device("meta"):  # as under `set_default_device("cuda")`
+        unmap_tensors([mapping])
     del mapping
     assert not is_mapped(path)
     os.truncate(path, 0)
