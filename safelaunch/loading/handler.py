@@ -11,6 +11,7 @@ from safelaunch.loading.turns import LoadProgress, TurnQueue
 from safelaunch.protocol import Message
 from safelaunch.protocol.loading import (
     AboutToBroadcast,
+    AboutToWait,
     Loaded,
     Share,
     SkipInBroadcast,
@@ -138,6 +139,8 @@ class LoadHandler:
                 self._turns.note_loaded(rank)
             case TurnOver():
                 self._turns.leave(rank)
+            case AboutToWait():
+                self._turns.hold_until_empty(rank)
             case AboutToBroadcast():
                 self._broadcasts.join(rank, message)
             case _:
@@ -150,8 +153,8 @@ class LoadHandler:
         self._turns.leave(rank)
         self._broadcasts.leave(rank)
 
-    def tick(self, now_s: float) -> None:
-        self._turns.tick(now_s)
+    def tick(self, now_s: float, collective_timeout_s: float = 0) -> None:
+        self._turns.tick(now_s, collective_timeout_s)
         self._broadcasts.tick(now_s)
         holding = {
             rank: holder.request

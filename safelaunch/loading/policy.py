@@ -1,5 +1,6 @@
 """Whether ranks share one copy of the weights, where it lies, and who may load when."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ IDLE_TURN_S = 3.0
 IDLE_TURN_WITHOUT_ROOM_S = 60.0
 # For a rank that waits by spinning. Half of NCCL's default timeout.
 LONGEST_TURN_AFTER_LOAD_S = 300.0
+_SHARE_OF_TIMEOUT = 0.5
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,13 @@ def may_start_turn(
     return cost_bytes + sum(holders_to_come_bytes) <= headroom_bytes * USABLE_SHARE_OF_HEADROOM
 
 
-def is_turn_stale(idle_s: float, since_load_s: float, next_load_fits: bool) -> bool:
+def is_turn_stale(
+    idle_s: float, since_load_s: float, next_load_fits: bool, collective_timeout_s: float = 0
+) -> bool:
     """Whether the holder may be waiting, in a way that we cannot see, for a rank in the queue."""
     longest_idle_s = IDLE_TURN_S if next_load_fits else IDLE_TURN_WITHOUT_ROOM_S
-    return idle_s >= longest_idle_s or since_load_s >= LONGEST_TURN_AFTER_LOAD_S
+    longest_s = min(LONGEST_TURN_AFTER_LOAD_S, collective_timeout_s * _SHARE_OF_TIMEOUT or math.inf)
+    return idle_s >= longest_idle_s or since_load_s >= longest_s
 
 
 def positions_equal_everywhere(contents_by_rank: Sequence[Sequence[str]]) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from safelaunch.host.processes import Effort, read_effort
 from safelaunch.loading import policy
+from safelaunch.protocol import Proceed
 from safelaunch.protocol.loading import Turn, WantToLoad
 from safelaunch.ranks.server import Rank
 from safelaunch.sizes import format_size
@@ -58,6 +59,7 @@ class TurnQueue:
         self.most_at_once = 0
         self.waiting: dict[Rank, WantToLoad] = {}
         self.holders: dict[Rank, _Holder] = {}
+        self._before_collective: list[Rank] = []
         self._cap = cap
         self._headroom_bytes = headroom_bytes
         self._effort_of = effort_of
@@ -81,26 +83,31 @@ class TurnQueue:
             known_bytes = self._measured_bytes.get(holder.request, 0)
             self._measured_bytes[holder.request] = max(known_bytes, holder.peak_growth_bytes)
 
+    def hold_until_empty(self, rank: Rank) -> None:
+        self._before_collective.append(rank)
+        self._admit()
+
     def leave(self, rank: Rank) -> None:
         self.waiting.pop(rank, None)
         self.holders.pop(rank, None)
         self._admit()
 
-    def tick(self, now_s: float) -> None:
+    def tick(self, now_s: float, collective_timeout_s: float = 0) -> None:
         self._now_s = now_s
         for rank, holder in self.holders.items():
             holder.observe(self._effort_of(rank.pid), now_s)
         if self.waiting:
-            self._take_back_stale_turns()
+            self._take_back_stale_turns(collective_timeout_s)
             self._admit()
 
-    def _take_back_stale_turns(self) -> None:
+    def _take_back_stale_turns(self, collective_timeout_s: float) -> None:
         next_load_fits = (
             self._cost_bytes(next(iter(self.waiting.values()))) <= self._headroom_bytes()
         )
         for rank, holder in list(self.holders.items()):
             since_load_s = 0.0 if holder.loaded_at_s is None else self._now_s - holder.loaded_at_s
-            if policy.is_turn_stale(self._now_s - holder.busy_at_s, since_load_s, next_load_fits):
+            idle_s = self._now_s - holder.busy_at_s
+            if policy.is_turn_stale(idle_s, since_load_s, next_load_fits, collective_timeout_s):
                 del self.holders[rank]
 
     def _cost_bytes(self, request: WantToLoad) -> int:
@@ -116,6 +123,8 @@ class TurnQueue:
                 return
             del self.waiting[rank]
             self._start(rank, request, outlasts_load=True)
+        while self._before_collective:
+            self._before_collective.pop().answer(Proceed())
 
     def _start(self, rank: Rank, request: WantToLoad, outlasts_load: bool) -> None:
         effort = self._effort_of(rank.pid)

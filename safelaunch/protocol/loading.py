@@ -35,6 +35,13 @@ class TurnOver(Message):
     """The rank's copy has left host RAM, or the rank is about to wait for another."""
 
 
+class AboutToWait(Message):
+    """Request, before the first collective after a turn. Answer: Proceed, once no rank is queued.
+
+    The collective's timeout would otherwise run through all the other ranks' turns.
+    """
+
+
 class AboutToBroadcast(Message):
     """Request, from each member of a group that is about to even out its weights.
 

@@ -92,6 +92,11 @@ class UsageHandler:
                 return False
         return True
 
+    @property
+    def collective_timeout_s(self) -> int:
+        """The shortest of any rank's, or 0 while there is no process group."""
+        return min(self._amounts.get("collective_timeout_s", {}).values(), default=0)
+
     def usage(self) -> Usage:
         loaders = self._loaders
         reducible = [loader for loader in loaders if loader.workers > loader.fewest_workers]

@@ -231,7 +231,11 @@ def build_attempt(
         Duty("news from outside the job", lambda _, stop: find_other_nodes_wish(nodes, stop)),
         Duty(SAFETY_FEATURE, partial(make_safety_saves, safety)),
         Duty("a look at the loop's end", lambda *_: ours.tick()),
-        Duty("a look at the loads", lambda now_s, _: loads.tick(now_s), outlasts_job=True),
+        Duty(
+            "a look at the loads",
+            lambda now_s, _: loads.tick(now_s, uses.collective_timeout_s),
+            outlasts_job=True,
+        ),
         Duty("the journal's heartbeat", lambda *_: journal.beat(), outlasts_job=True),
     ]
     if time_limit:

@@ -9,8 +9,9 @@ from typing import Any
 from safelaunch.agent import patches
 from safelaunch.agent.hooks import patched
 from safelaunch.agent.link import link
+from safelaunch.protocol import Proceed
 from safelaunch.protocol.debug import log_swallowed
-from safelaunch.protocol.loading import TurnOver
+from safelaunch.protocol.loading import AboutToWait, TurnOver
 
 # Buffers and tables often stay behind when the weights move.
 _SHARE_THAT_MAY_STAY = 0.1
@@ -58,6 +59,7 @@ class HeldTurn:
 
     def __init__(self) -> None:
         self._is_held = False
+        self._outlasts_load = False
         self._loads_in_progress = 0
         self._watched_bytes = 0
         self._watches: dict[int, tuple[weakref.ref[Any], int]] = {}
@@ -67,26 +69,32 @@ class HeldTurn:
     def begin_load(self, outlasts_load: bool) -> None:
         self._is_held = True
         self._loads_in_progress += 1
+        self._outlasts_load |= outlasts_load
         if outlasts_load and not self._wait_patches:
-            self._wait_patches = before_any_wait(self.give_up)
+            self._wait_patches = before_any_wait(self._before_waiting)
 
     def end_load(self, result: Any) -> None:
         self._loads_in_progress -= 1
         try:
-            if self._wait_patches:
+            if self._outlasts_load:
                 self._watch(result)
         finally:
             self._give_up_if_gone()
 
     def give_up(self) -> None:
         was_held, self._is_held = self._is_held, False
-        wait_patches, self._wait_patches = self._wait_patches, None
+        self._outlasts_load = False
         self._watches = {}
         self._watched_bytes = self._resident_bytes = 0
-        if wait_patches:
-            wait_patches.close()
         if was_held:
             link.tell(TurnOver())
+
+    def _before_waiting(self) -> None:
+        self.give_up()
+        wait_patches, self._wait_patches = self._wait_patches, None
+        if wait_patches:
+            wait_patches.close()
+            link.ask(AboutToWait(), Proceed)
 
     def _watch(self, result: Any) -> None:
         # torch keeps a storage's Python object alive for as long as its memory.

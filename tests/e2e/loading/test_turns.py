@@ -15,7 +15,7 @@ import pytest
 from safelaunch.loading.handler import LoadHandler
 from safelaunch.loading.policy import LONGEST_TURN_AFTER_LOAD_S
 from safelaunch.protocol import Notice, Proceed
-from safelaunch.protocol.loading import TurnOver
+from safelaunch.protocol.loading import AboutToWait, TurnOver
 from safelaunch.protocol.process import Hello, RankInfo
 from safelaunch.ranks.server import Server
 from safelaunch.remedies.table import CONCURRENT_LOADS
@@ -60,7 +60,7 @@ def one_at_a_time(folder, scenes):
         headroom_bytes=lambda: 100 * GIB,
         say=print,
     )
-    turns_given_up = 0
+    turns_given_up = waits = 0
     with ExitStack() as stack:
         directory = os.open(folder, os.O_RDONLY)  # the folder's own path may be too long
         stack.callback(os.close, directory)
@@ -81,9 +81,11 @@ def one_at_a_time(folder, scenes):
             assert all(rank.poll() != 1 for rank in ranks), "a rank raised"
             for peer, message in server.receive(0.05):
                 turns_given_up += message == TurnOver()
+                waits += message == AboutToWait()
                 deliver(handler, peer, message)
             handler.tick(time.monotonic())
     assert handler.concurrent_loads == 1
+    assert waits >= 2 * (len(WAITS) - 1), "each rank asks before each wait but the one by files"
     return [rank.returncode for rank in ranks], turns_given_up
 
 

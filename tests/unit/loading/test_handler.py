@@ -9,9 +9,10 @@ import pytest
 from safelaunch.host.processes import Effort
 from safelaunch.loading.handler import LoadHandler
 from safelaunch.loading.turns import TurnQueue
-from safelaunch.protocol import Notice
+from safelaunch.protocol import Notice, Proceed
 from safelaunch.protocol.loading import (
     AboutToBroadcast,
+    AboutToWait,
     Loaded,
     Share,
     SkipInBroadcast,
@@ -134,6 +135,15 @@ def test_a_cap_holds_past_the_load_and_a_holder_never_queues(make_handler, ranks
     assert [len(rank.answers) for rank in ranks] == [2, 0, 0, 0]
     handler.handle(ranks[0], TurnOver())
     assert answered(ranks) == [True, True, False, False]
+
+
+def test_no_collective_begins_while_ranks_are_queued(make_handler, ranks):
+    handler = make_handler(1000, **{CONCURRENT_LOADS: 1})
+    all_ask(handler, ranks, FILE)
+    for done, rank in enumerate(ranks[:3], start=1):
+        for message in (Loaded(), TurnOver(), AboutToWait()):
+            handler.handle(rank, message)
+        assert [Proceed() in each.answers for each in ranks[:done]] == [done == 3] * done
 
 
 def test_the_rest_load_together_once_a_load_has_proved_cheap(ranks):

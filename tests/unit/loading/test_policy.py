@@ -82,3 +82,8 @@ def test_an_idle_holder_gets_longer_when_another_copy_would_not_fit():
 def test_only_what_every_rank_names_alike_is_equal():
     assert positions_equal_everywhere([["a", "", "b", "c"], ["a", "", "x", ""]]) == [0]
     assert positions_equal_everywhere([["a"], ["a", "b"]]) == []
+
+
+def test_a_spinning_holder_loses_its_turn_well_before_a_short_timeout():
+    assert not is_turn_stale(0, 30, next_load_fits=False, collective_timeout_s=1800)
+    assert is_turn_stale(0, 30, next_load_fits=False, collective_timeout_s=60)
