@@ -18,6 +18,7 @@ class Cause:
     DEVICE_FAULT = "device_fault"
     DISK_FULL = "disk_full"
     BAD_CHECKPOINT = "bad_checkpoint"
+    UNSUPPORTED_VERSIONS = "unsupported_versions"  # of libraries, which refuse a good checkpoint
     HOOK_FAILED = "hook_failed"
     SCRIPT_ERROR = "script_error"
     INTERRUPTED = "interrupted"

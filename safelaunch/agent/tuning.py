@@ -2,7 +2,6 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -12,13 +11,12 @@ from safelaunch.agent.features import (
     best_effort,
 )
 from safelaunch.agent.link import link
+from safelaunch.agent.process import collectives
 from safelaunch.protocol import Phase
 from safelaunch.protocol.debug import suppress
 from safelaunch.protocol.process import Uses
 
 _MIB = 1 << 20
-_NCCL_DEFAULT_TIMEOUT = timedelta(minutes=10)
-_DEFAULT_TIMEOUT = timedelta(minutes=30)
 _DIVISOR_MARK = "_safelaunch_batch_divisor"
 _timeouts: set[timedelta] = set()  # of the process groups
 
@@ -56,23 +54,26 @@ def _tune_shards(values: dict[str, Any]) -> None:
     link.tell(Uses({"shard_bytes": shard_bytes}))
 
 
-def _tune_timeout(values: dict[str, Any]) -> None:
-    is_default_group = "init_method" in values
-    backend = values.get("backend")
-    if (
-        not (backend or is_default_group)
-        and (groups := sys.modules["torch.distributed"]).is_initialized()
-    ):
-        backend = groups.get_backend()
-    is_nccl = "nccl" in str(backend).lower()
-    timeout = values["timeout"] or (_NCCL_DEFAULT_TIMEOUT if is_nccl else _DEFAULT_TIMEOUT)
-    least = timedelta(seconds=link.adjustments.get("collective_timeout", 0))
-    if timeout < least:
-        values["timeout"] = timeout = least
-    if is_default_group:
-        _timeouts.clear()
+def _timeout_to_use(timeout: timedelta) -> timedelta:
+    timeout = max(timeout, timedelta(seconds=link.adjustments.get("collective_timeout", 0)))
     _timeouts.add(timeout)
     link.tell(Uses({"collective_timeout_s": int(min(_timeouts).total_seconds())}))
+    return timeout
+
+
+def _tune_timeout(values: dict[str, Any]) -> None:
+    if "init_method" in values:  # a new default group
+        _timeouts.clear()
+    if values["timeout"] is not None:
+        values["timeout"] = _timeout_to_use(values["timeout"])
+
+
+def default_timeout(original: Callable[..., timedelta], /, *args: Any, **kwargs: Any) -> timedelta:
+    """It depends on how the backend was named or found, so torch is left to say."""
+    timeout = original(*args, **kwargs)
+    with best_effort(Feature.COLLECTIVE_TIMEOUT):
+        return _timeout_to_use(timeout)
+    return timeout
 
 
 def batch_as_written(arguments: Any) -> dict[str, int]:
@@ -124,4 +125,11 @@ def save_checkpoint(
 
 
 save_pretrained = _tuned(Feature.SHARD_SIZE, _tune_shards)
-make_group = _tuned(Feature.COLLECTIVE_TIMEOUT, _tune_timeout)
+_with_tuned_timeout = _tuned(Feature.COLLECTIVE_TIMEOUT, _tune_timeout)
+
+
+def make_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    group = _with_tuned_timeout(original, *args, **kwargs)
+    with best_effort("knowing why NCCL ends a rank"):
+        collectives.watch_for_errors()
+    return group

@@ -26,9 +26,8 @@ _STACK_SAMPLES = 6
 _STACK_SAMPLE_S = 0.25
 
 
-def written_stack(runtime_folder: Path, pid: int) -> Stack:
-    """The latest one that the process wrote, on request or as it crashed."""
-    return hangs.parse_stack(read_text(runtime_folder / stack_file_name(pid)))
+def crash_stack(runtime_folder: Path, pid: int) -> Stack:
+    return hangs.parse_crash(read_text(runtime_folder / stack_file_name(pid)))
 
 
 class IdleVote(Protocol):
@@ -61,7 +60,7 @@ class HangWatch:
         self._samples: list[dict[int, str]] = []  # what each rank wrote when asked
         self._asked_s: float | None = None
         self._last_silence_s = 0.0
-        self._idle_stacks: dict[int, Stack] | None = None  # if the last look found no work
+        self._idle: Activity | None = None  # if the last look found no work
 
     def tick(self, ranks: Sequence[Rank]) -> None:
         silence_s, nodes = self._progress_clock.silence_s, self._nodes
@@ -72,13 +71,13 @@ class HangWatch:
         connected = [rank for rank in ranks if rank.is_connected]
         if has_moved:
             self._start_over(0)
-            self.blamed_ranks = self._idle_stacks = None
+            self.blamed_ranks = self._idle = None
         if has_moved or not ranks:
             nodes.is_idle_everywhere(False)
         elif self.blamed_ranks is not None or not connected:
             nodes.is_idle_everywhere(True, may_ask=False)
-        elif nodes.is_idle_everywhere(self._look(connected, silence_s)) and self._idle_stacks:
-            self._report(self._idle_stacks, silence_s)
+        elif nodes.is_idle_everywhere(self._look(connected, silence_s)) and self._idle:
+            self._report(self._idle, silence_s)
 
     def _look(self, ranks: Sequence[Rank], silence_s: float) -> bool | None:
         """Whether this node is idle, each time that its patience runs out."""
@@ -87,12 +86,12 @@ class HangWatch:
         if self._before is None and quiet_s >= patience_s * (1 - _WATCHED_SHARE):
             self._before = (silence_s, work_by_pid(self._tree.members()))
         elif self._before and quiet_s >= patience_s and self._has_sampled_stacks(ranks, silence_s):
-            idle_stacks = self._stacks_if_idle(ranks, silence_s, *self._before)
-            if idle_stacks and self._interrupts_the_mute(ranks, idle_stacks, silence_s):
+            idle = self._activity_if_idle(ranks, silence_s, *self._before)
+            if idle and self._interrupts_the_mute(ranks, idle.last_stacks, silence_s):
                 return None
-            self._idle_stacks = idle_stacks
+            self._idle = idle
             self._start_over(silence_s)
-            return self._idle_stacks is not None
+            return self._idle is not None
         return None
 
     def _start_over(self, silence_s: float) -> None:
@@ -143,24 +142,26 @@ class HangWatch:
         io_bytes -= sum(len(text) for texts in answers.values() for text in texts)  # our own doing
         stacks = {n: [*filter(None, map(hangs.parse_stack, texts))] for n, texts in answers.items()}
         running = frozenset(n for n, texts in answers.items() if RUNS_PYTHON_LINE in "".join(texts))
-        return Activity(io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks, running)
+        counts = {n: hangs.parse_counts("".join(texts)) for n, texts in answers.items()}
+        return Activity(
+            io_bytes / span_s, helper_cpu_s / span_s, rank_shares, stacks, running, counts
+        )
 
-    def _stacks_if_idle(
+    def _activity_if_idle(
         self, ranks: Sequence[Rank], silence_s: float, since_s: float, before: dict[int, Work]
-    ) -> dict[int, Stack] | None:
+    ) -> Activity | None:
         activity = self._activity(ranks, max(silence_s - since_s, 1e-3), before)
-        may_spin = all(rank.phase in (Phase.TRAIN, Phase.EVALUATE) for rank in ranks)
-        if hangs.is_working(activity, may_spin):
-            return None
-        return {number: each[-1] if each else () for number, each in activity.stacks.items()}
+        stepping = [rank.number for rank in ranks if rank.phase in (Phase.TRAIN, Phase.EVALUATE)]
+        return None if hangs.is_working(activity, stepping) else activity
 
-    def _report(self, stacks: dict[int, Stack], silence_s: float) -> None:
-        self.blamed_ranks = hangs.to_blame(stacks, is_whole_job=self._nodes.count == 1)
+    def _report(self, idle: Activity, silence_s: float) -> None:
+        stacks, late = idle.last_stacks, hangs.latecomers(idle.counts)
+        self.blamed_ranks = hangs.to_blame(stacks, late, is_whole_job=self._nodes.count == 1)
         usual_s = self._progress_clock.usual_gap_s
         usual = f", where a step takes {usual_s:.2g} s" if usual_s else ""
         lines = [
             f"no rank has made progress or done any work for {silence_s:.0f} s{usual}",
-            *hangs.stack_lines(stacks),
+            *hangs.stack_lines(stacks, late),
         ]
         if not self.stall_timeout_s:
             lines.append("leaving it running; --stall-timeout SECONDS would restart it")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from safelaunch.causes import Cause
-from safelaunch.failures.hangs import written_stack
+from safelaunch.failures.hangs import crash_stack
 from safelaunch.failures.oom_evidence import OomEvidence
 from safelaunch.failures.policy import diagnosis as symptoms
 from safelaunch.failures.policy.diagnosis import Diagnosis, Evidence, diagnose, was_killed
@@ -27,6 +27,7 @@ from safelaunch.remedies.row import Usage
 
 # A job that has shown no rank for this long may be training where the agent cannot see it.
 _MOST_STARTUP_S = 600
+_CAUSES_WITH_A_STACK = (Cause.CRASH, Cause.COLLECTIVE_TIMEOUT, Cause.DEVICE_FAULT)
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,12 @@ class PostMortem:
         oom_evidence, history, reported = self.oom_evidence, self.history, self.reported()
         oom_evidence.look_again()
         self.registry.statuses |= self.tree.statuses
-        has_failed = launcher_status != 0
+        has_failed, failures = launcher_status != 0, self.registry.failures()
+        failed_s = min((each.time_s for each in failures), default=time.monotonic())
         return Evidence(
             launcher_status=launcher_status,
             ended_s=time.monotonic(),
-            failures=self.registry.failures(),
+            failures=failures,
             other_statuses=self.registry.other_statuses(),
             stop_signal=stop_signal,
             stop_reached_script=stop_reached_script,
@@ -81,7 +83,9 @@ class PostMortem:
             shared_memory=oom_evidence.shared_memory(),
             disk=self._fullest_disk() if has_failed else None,
             silence_s=self.registry.clock.silence_s,
+            ended_silence_s=self.registry.clock.ended_silence_s(failed_s),
             collective_timeout_s=reported.usage.collective_timeout_s,
+            collective_errors=dict(self.registry.collective_errors),
             failed_feature=reported.failed_feature,
             resumed_from_ours=any(
                 not save.is_adopted and save.time_s < history.attempt_began_s
@@ -115,10 +119,10 @@ class PostMortem:
 
     def _crash_stack(self, diagnosis: Diagnosis) -> tuple[str, ...]:
         blamed = diagnosis.blamed
-        if diagnosis.cause != Cause.CRASH or blamed is None or blamed.exception:
+        if diagnosis.cause not in _CAUSES_WITH_A_STACK or blamed is None or blamed.exception:
             return ()
         pids = (rank.pid for rank in self.registry.ranks() if rank.number == blamed.rank)
-        stack = written_stack(self.runtime_folder, next(pids, 0))
+        stack = crash_stack(self.runtime_folder, next(pids, 0))
         return ("its stack, innermost call first:", *frame_lines(stack)) if stack else ()
 
     def outcome(self, diagnosis: Diagnosis, evidence: Evidence, refusal: str = "") -> Outcome:

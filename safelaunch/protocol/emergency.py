@@ -8,6 +8,7 @@ ENDING_SIGNALS = (SIGTERM, SIGHUP)  # these stop a script that has a handler for
 SAVE_SIGNALS = (*ENDING_SIGNALS, SIGUSR1, SIGUSR2)
 STACK_SIGNAL = SIGURG  # ignored by default, so it cannot end a process that lacks our handler
 RUNS_PYTHON_LINE = "Python code is running\n"  # in a stack file, ahead of an answer
+COLLECTIVES_PREFIX = "Collectives started: "  # there too, before a JSON object of counts by group
 EMERGENCY_FEATURE = "rescue checkpoints"
 
 

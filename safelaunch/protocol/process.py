@@ -48,6 +48,19 @@ class Raised(Message):
     chain: list[dict[str, Any]] = []  # itself, and then its causes
 
 
+class CollectiveError:
+    """The names in torch's `ErrorType`."""
+
+    TIMEOUT = "TIMEOUT"
+    FAULT = "COMM_ERROR"
+
+
+class CollectiveFailed(Message):
+    """NCCL's watchdog has found an error. It will end the process with no exception."""
+
+    error: str
+
+
 class FeatureFailed(Message):
     """One of our hooks failed where it could not be skipped."""
 

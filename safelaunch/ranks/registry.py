@@ -14,7 +14,15 @@ from safelaunch.host import processes
 from safelaunch.protocol import Message, Phase, Progress
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.protocol.emergency import stack_file_name
-from safelaunch.protocol.process import ChildExited, Goodbye, Hello, Raised, RankInfo, Welcome
+from safelaunch.protocol.process import (
+    ChildExited,
+    CollectiveFailed,
+    Goodbye,
+    Hello,
+    Raised,
+    RankInfo,
+    Welcome,
+)
 from safelaunch.protocol.step_state import SLOTS, STEP_STATE_NAME, SharedStepState
 from safelaunch.protocol.training import SAMPLES_PREFIX
 from safelaunch.ranks.server import Rank
@@ -26,6 +34,8 @@ _FINAL_SAVE_IS_OVER_AFTER_S = 2
 
 _SUSPENDED_AFTER_S = 5  # between two of our ticks: Ctrl-Z, or Slurm's suspend
 _SMOOTHING = 0.2
+# NCCL's watchdog frees a waiting rank before it aborts it, so that rank may still make progress.
+_SILENCE_IS_RECENT_S = 60
 _RECURRING = {Phase.TRAIN, Phase.EVALUATE, Phase.SAVE}
 
 
@@ -87,6 +97,7 @@ class RankRegistry:
         self.launcher_pid = 0
         self.about_checkpoints: Callable[[], dict[str, Any]] = dict  # further fields of `Welcome`
         self.statuses: dict[int, int] = {}
+        self.collective_errors: dict[int, str] = {}  # by rank
         self._run_seed = run_seed
         self._adjustments = adjustments
         self.launcher_is_the_job = launcher_is_the_job
@@ -104,12 +115,15 @@ class RankRegistry:
                 rank.answer(self._welcome(rank, message))
             case RankInfo():
                 rank.info, self._ranks = message, None
+                self.collective_errors.pop(rank.number, None)
                 self._forget_earlier_launches()
             case Raised():
                 life = self._end(rank)
                 life.exception = f"{message.type_name}: {message.text}"
                 life.was_loading_checkpoint = message.was_loading_checkpoint
                 life.chain = tuple(Link(**each) for each in message.chain)
+            case CollectiveFailed():
+                self.collective_errors[rank.number] = message.error
             case Goodbye():
                 self._end(rank).said_goodbye = True
             case ChildExited():
@@ -270,6 +284,11 @@ class ProgressClock:
         self._phases: frozenset[str] = frozenset()
         self._mark: tuple[int, ...] = ()
         self._ticked_s = now_s
+        self._ended_silence = (now_s, 0.0)  # when, and how long: the longest of the recent ones
+
+    def ended_silence_s(self, now_s: float) -> float:
+        ended_s, length_s = self._ended_silence
+        return length_s if now_s - ended_s < _SILENCE_IS_RECENT_S else 0.0
 
     @property
     def longest_gap_s(self) -> float | None:
@@ -286,6 +305,8 @@ class ProgressClock:
         )
         if mark == self._mark:
             return
+        if self.silence_s >= self.ended_silence_s(now_s):
+            self._ended_silence = (now_s, self.silence_s)
         self._longest_gaps_s[self._phases] = max(
             self._longest_gaps_s.get(self._phases, 0), self.silence_s
         )

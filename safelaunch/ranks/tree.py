@@ -11,12 +11,14 @@ from pathlib import Path
 import psutil
 
 from safelaunch.errors import UsageError
+from safelaunch.host.processes import name_of
 from safelaunch.protocol.debug import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
 # The kernel then takes any process of the job before us. Raising it needs no privilege.
 _OOM_SCORE_RAISE = 100
-_KILL_TIMEOUT_S = 120  # a process in a device driver or on a hung mount may never die
+_KILL_WORTH_A_LINE_S = 20  # a large job takes seconds to give back its memory
+_KILL_TIMEOUT_S = 100  # a process in a device driver or on a hung mount may never die
 
 
 class ProcessTree:
@@ -78,9 +80,27 @@ class ProcessTree:
                     process.send_signal(signal_number)
         return bool(members)
 
-    def kill(self) -> None:
-        deadline_s = time.monotonic() + _KILL_TIMEOUT_S
+    def kill(self, say: Callable[[str], None]) -> None:
+        if self._dies_within(_KILL_WORTH_A_LINE_S):
+            return
+        say(f"waiting up to {_KILL_TIMEOUT_S} s for SIGKILL to end {self._survivors()}")
+        if not self._dies_within(_KILL_TIMEOUT_S):
+            say(
+                f"SIGKILL has not ended {self._survivors()}\n"
+                "it is probably stuck in a driver or on a mount, and keeps any GPU memory that it "
+                "holds: see `nvidia-smi` and `dmesg`"
+            )
+            self._not_the_jobs.update(self.members())  # or each later attempt would wait again
+
+    def _dies_within(self, timeout_s: float) -> bool:
+        deadline_s = time.monotonic() + timeout_s
         self.reap()
-        while self.send(signal.SIGKILL) and time.monotonic() < deadline_s:
+        while self.send(signal.SIGKILL):
+            if time.monotonic() > deadline_s:
+                return False
             time.sleep(0.01)
             self.reap()
+        return True
+
+    def _survivors(self) -> str:
+        return ", ".join(f"pid {each.pid} ({name_of(each.pid)})" for each in self.members())

@@ -91,7 +91,7 @@ class Attempt:
                 diagnosis = Diagnosis(error.cause or Cause.DIFFERENT_JOB)
                 return self.post_mortem.outcome(diagnosis, evidence, str(error))
             finally:
-                self.tree.kill()
+                self.tree.kill(self.say)
 
     def _turn(self, wait_s: float) -> Decision | None:
         """Returns the decision that ends the attempt, if there is one."""

@@ -21,7 +21,8 @@ _SI_KERNEL = 0x80
 
 # A launcher's SIGTERM follows a rank's failure, which we may hear of a moment later.
 _SETTLING_S = 0.3
-# A rank that waits inside a collective runs no handler, where without ours it would have died.
+# A rank that waits inside a collective or a CUDA sync runs no handler, where without ours it
+# would have died.
 _KILL_AFTER_FAILURE_S = 5
 
 
@@ -46,6 +47,7 @@ class Signals:
 
 class SignalDeferral:
     def __init__(self, registry: RankRegistry) -> None:
+        self.was_interrupted = False  # a script may then catch KeyboardInterrupt, and save
         self._registry = registry
         self._deferring: list[Rank] = []  # launchers before their ranks
         self._let_through: list[Rank] = []  # ranks that are to defer no more
@@ -106,10 +108,17 @@ class SignalDeferral:
             if now_s > self._failed_s + _KILL_AFTER_FAILURE_S:
                 stuck = [
                     each
-                    for each in self._let_through
+                    for each in {*self._let_through, *self._with_only_our_handlers()}
                     if each.is_connected and each.phase != Phase.FINAL
                 ]
                 self.send(stuck, signal.SIGKILL)
+
+    def _with_only_our_handlers(self) -> list[Rank]:
+        """A rank has them from its first step, whether or not it defers."""
+        if self.was_interrupted or self._registry.launcher_is_the_job:
+            return []
+        stepping = (each for each in self._registry.ranks() if each.step is not None)
+        return [each for each in stepping if each.slot and not each.slot.own_handlers]
 
     def let_through(self) -> None:
         """Including what has been held back so far."""
@@ -222,6 +231,7 @@ class JobSignals:
 
     def deliver(self, number: int, route: Route) -> None:
         deferral = self._deferral
+        deferral.was_interrupted |= number == signal.SIGINT
         match route:
             case Route.HANDLERS:
                 deferral.send(deferral.that_handle(number), number)

@@ -5,18 +5,19 @@ thread answers requests, holding the GIL. The signal is for a hung rank that wil
 """
 
 import faulthandler
+import json
 import os
 import resource
-import signal
 import time
-from _thread import start_new_thread  # scripts that join every thread do not see these
 
 from safelaunch.agent.features import (
     best_effort,
 )
 from safelaunch.agent.link import link
+from safelaunch.agent.process import collectives
 from safelaunch.protocol.debug import suppress
 from safelaunch.protocol.emergency import (
+    COLLECTIVES_PREFIX,
     RUNS_PYTHON_LINE,
     STACK_SIGNAL,
     stack_file_name,
@@ -40,17 +41,15 @@ def _answer_requests(request_fifo: str, descriptor: int) -> None:
             if _is_python_running():
                 os.write(descriptor, RUNS_PYTHON_LINE.encode())
             faulthandler.dump_traceback(descriptor, all_threads=True)
+            if counts := collectives.started_by_group():
+                os.write(descriptor, f"{COLLECTIVES_PREFIX}{json.dumps(counts)}\n".encode())
 
 
 def _start_answering(request_fifo: str, descriptor: int) -> None:
     with suppress(FileExistsError):  # the script has replaced itself by exec
         os.mkfifo(request_fifo, 0o600)
-    # The thread inherits the mask, and so takes no signal that the script is waiting for.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        start_new_thread(_answer_requests, (request_fifo, descriptor))
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    collectives.install()
+    collectives.start_thread(_answer_requests, request_fifo, descriptor)
 
 
 def install(runtime_folder: str) -> None:
@@ -60,7 +59,8 @@ def install(runtime_folder: str) -> None:
     def as_a_rank() -> None:
         with best_effort("the ranks' stacks"):
             if not faulthandler.is_enabled():
-                faulthandler.enable(descriptor, all_threads=False)
+                # NCCL's watchdog aborts from a thread that has no Python stack of its own.
+                faulthandler.enable(descriptor, all_threads=True)
             _start_answering(
                 os.path.join(runtime_folder, stack_request_name(os.getpid())), descriptor
             )

@@ -14,6 +14,7 @@ _BY_CAUSE = {
     Cause.DEVICE_FAULT: "look for Xid errors in `dmesg`, or try another GPU or node",
     Cause.DISK_FULL: "free some space, or lower save_total_limit",
     Cause.BAD_CHECKPOINT: "`safelaunch checkpoints --deep` finds damage; --fresh starts anew",
+    Cause.UNSUPPORTED_VERSIONS: "upgrade torch to 2.6 or later, and DeepSpeed to 0.16 or later",
 }
 
 

@@ -1,8 +1,8 @@
 """Why an attempt ended, from the kernel's counters and the agent's events."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from signal import (
     SIGABRT,
     SIGBUS,
@@ -21,6 +21,7 @@ from safelaunch.causes import Cause, Failure, Sign
 from safelaunch.failures.policy.exceptions import transient_kind
 from safelaunch.host.policy import Space
 from safelaunch.protocol.emergency import EMERGENCY_FEATURE
+from safelaunch.protocol.process import CollectiveError
 
 # In order: a later pattern may also match an earlier one's text.
 _PATTERNS = (
@@ -67,6 +68,7 @@ _LOST_PEER = (
 )
 _FAILED_WRITE = r"file write failed|unexpected pos \d+ vs \d+|iostream error"
 _LOCKED_MEMORY = r"ibv_\w+ failed.*Cannot allocate memory"
+_REFUSED_BY_VERSION = r"upgrade torch to at least v2\.6|Unsupported global: GLOBAL deepspeed\."
 _ASKED_FOR = r"allocate ([\d.]+) (bytes|[KMGTPE]iB)"
 
 # A killed rank's peers fail within moments, and may be heard first. A launcher's own SIGKILL
@@ -138,7 +140,9 @@ class Evidence:
     shared_memory: Space | None = None  # /dev/shm at its fullest, lately
     disk: Space | None = None  # the fullest of the output folders'
     silence_s: float = 0.0  # since any rank last made progress
+    ended_silence_s: float = 0.0  # the longest that ended just before the first failure
     collective_timeout_s: int = 0
+    collective_errors: Mapping[int, str] = field(default_factory=dict)  # NCCL's own, by rank
     failed_feature: str | None = None
     resumed_from_ours: bool = False
 
@@ -236,10 +240,26 @@ def _first_signal(evidence: Evidence, blamed: Failure | None) -> int | None:
     return next(filter(None, map(signal_of, wrappers)), None)
 
 
+def _diagnose_nccl(evidence: Evidence, blamed: Failure | None) -> Diagnosis | None:
+    """Its watchdog aborts the communicators and then the process, and neither says why."""
+    errors = evidence.collective_errors.values()
+    if CollectiveError.TIMEOUT in errors:
+        return Diagnosis(Cause.COLLECTIVE_TIMEOUT, blamed)
+    if CollectiveError.FAULT in errors:
+        return Diagnosis(Cause.DEVICE_FAULT, blamed)
+    silence_s = max(evidence.silence_s, evidence.ended_silence_s)
+    if silence_s >= 0.9 * evidence.collective_timeout_s > 0:
+        return Diagnosis(Cause.COLLECTIVE_TIMEOUT, blamed, is_guess=True)
+    return None
+
+
 def _diagnose_exception(evidence: Evidence, blamed: Failure) -> Diagnosis:
     cause = cause_in(blamed.exception)
     if evidence.failed_feature == EMERGENCY_FEATURE and cause != Cause.OUT_OF_MEMORY:
         return Diagnosis(Cause.HOOK_FAILED, blamed)  # the job itself would not have saved there
+    is_cut_off = cause == Cause.DEVICE_FAULT and tells_of_lost_peer(blamed.exception)
+    if is_cut_off and (diagnosis := _diagnose_nccl(evidence, blamed)):
+        return diagnosis
     if cause:
         return Diagnosis(
             cause, blamed, sign=Sign.ALLOCATOR if cause == Cause.OUT_OF_MEMORY else None
@@ -250,6 +270,9 @@ def _diagnose_exception(evidence: Evidence, blamed: Failure) -> Diagnosis:
         return Diagnosis(Cause.TRANSIENT_ERROR, blamed)
     if evidence.failed_feature:
         return Diagnosis(Cause.HOOK_FAILED, blamed)
+    is_refused = any(re.search(_REFUSED_BY_VERSION, each.text) for each in blamed.chain)
+    if blamed.was_loading_checkpoint and is_refused:
+        return Diagnosis(Cause.UNSUPPORTED_VERSIONS, blamed)
     if blamed.was_loading_checkpoint and evidence.resumed_from_ours:
         return Diagnosis(Cause.BAD_CHECKPOINT, blamed)
     return Diagnosis(Cause.SCRIPT_ERROR, blamed)
@@ -259,9 +282,10 @@ def _diagnose_signal(evidence: Evidence, blamed: Failure | None) -> Diagnosis:
     number = _first_signal(evidence, blamed)
     if number == SIGBUS and evidence.shared_memory and evidence.shared_memory.is_full:
         return Diagnosis(Cause.SHARED_MEMORY_FULL, blamed)
-    # NCCL's watchdog aborts the process, with no Python exception.
-    if number == SIGABRT and evidence.silence_s >= 0.9 * evidence.collective_timeout_s > 0:
-        return Diagnosis(Cause.COLLECTIVE_TIMEOUT, blamed, is_guess=True)
+    # A rank that runs on after its communicators have gone may crash before it is aborted.
+    is_aborted = number == SIGABRT or (number in _CRASH_SIGNALS and evidence.collective_errors)
+    if is_aborted and (diagnosis := _diagnose_nccl(evidence, blamed)):
+        return diagnosis
     if number in _CRASH_SIGNALS:
         return Diagnosis(Cause.CRASH, blamed)
     # The launcher sends these too, but only once another rank has failed.

@@ -107,7 +107,7 @@ def _explain_timeout(outcome: Outcome) -> list[str]:
         each.rank
         for each in evidence.failures
         if symptoms.cause_in(each.exception) or symptoms.tells_of_lost_peer(each.exception)
-    }
+    } | evidence.collective_errors.keys()
     if not diagnosis.is_guess and (late := sorted(outcome.step_by_rank.keys() - waited)):
         who = f"{'at least one of ' * (len(late) > 1)}{name_ranks(late)}"
         lines.append(f"{who} did not come within {evidence.collective_timeout_s} s")
@@ -149,6 +149,8 @@ def _explain_failure(outcome: Outcome) -> list[str]:
             return [_sentence(blamed, "ran out of disk space") + error, *_space(evidence.disk)]
         case Cause.BAD_CHECKPOINT:
             return [f"rank {blamed.rank if blamed else 0} could not load the checkpoint{error}"]
+        case Cause.UNSUPPORTED_VERSIONS:
+            return [f"the installed libraries refuse to load the checkpoint{error}"]
         case Cause.HOOK_FAILED:
             return [_sentence(blamed, f"failed in safelaunch's {evidence.failed_feature}") + error]
         case Cause.CRASH:

@@ -1,6 +1,6 @@
 import pytest
 
-from safelaunch.causes import Cause, Failure
+from safelaunch.causes import Cause, Failure, Link
 from safelaunch.failures.policy.diagnosis import Evidence, diagnose
 from safelaunch.host.policy import Space
 from safelaunch.protocol import Phase
@@ -11,6 +11,9 @@ FAILED_WRITE = "RuntimeError: [enforce fail] unexpected pos 64 vs 0"
 FULL, ROOMY = Space("/x", 0, 1 << 30), Space("/x", 1 << 29, 1 << 30)
 IN_EMERGENCY = {"failed_feature": "rescue checkpoints"}
 LONG_SILENCE = {"silence_s": 601, "collective_timeout_s": 600}
+LATE_STEP = {"silence_s": 1, "ended_silence_s": 660, "collective_timeout_s": 600}
+ABORTED = "DistBackendError: NCCL communicator was aborted on rank 0."
+TIMED_OUT = {"collective_errors": {0: "COMM_ERROR", 1: "TIMEOUT"}}
 OUR_OOM = {"oom_kills": 1, "last_oom_kill_s": 999.0, "counts_only_this_job": True}
 SOMEONES_OOM = OUR_OOM | {"counts_only_this_job": False}
 
@@ -54,6 +57,12 @@ def exiting(number, status):
         (1, [rank(0, status=-7)], {"shared_memory": ROOMY}, Cause.CRASH, 0),
         (1, [rank(0, status=-6)], LONG_SILENCE, Cause.COLLECTIVE_TIMEOUT, 0),
         (1, [rank(0, status=-6)], LONG_SILENCE | {"silence_s": 5}, Cause.CRASH, 0),
+        (1, [rank(0, status=-6)], LATE_STEP, Cause.COLLECTIVE_TIMEOUT, 0),
+        (1, [rank(0, status=-11)], LATE_STEP, Cause.CRASH, 0),
+        (1, [raised(0, ABORTED)], LATE_STEP, Cause.COLLECTIVE_TIMEOUT, 0),
+        (1, [raised(0, ABORTED)], {}, Cause.DEVICE_FAULT, 0),
+        (1, [rank(0, status=-11)], TIMED_OUT, Cause.COLLECTIVE_TIMEOUT, 0),
+        (1, [raised(0)], TIMED_OUT, Cause.SCRIPT_ERROR, 0),
         (1, [rank(1, status=-15)], {"oom_killer": "earlyoom"}, Cause.OUT_OF_MEMORY, 1),
         (1, [raised(0)], {"oom_killer": "earlyoom"}, Cause.SCRIPT_ERROR, 0),
         (1, [raised(0, FAILED_WRITE)], {"disk": FULL}, Cause.DISK_FULL, 0),
@@ -94,3 +103,17 @@ def test_a_verdict_without_direct_evidence_is_a_guess():
     assert diagnose(Evidence(1, 1001.0, (rank(0),))).is_guess
     assert diagnose(Evidence(1, 1001.0, (rank(0, status=-9),), **SOMEONES_OOM)).is_guess
     assert not diagnose(Evidence(1, 1001.0, (rank(0, status=-9),), **OUR_OOM)).is_guess
+
+
+@pytest.mark.parametrize(
+    "text, cause",
+    [
+        ("we now require users to upgrade torch to at least v2.6", Cause.UNSUPPORTED_VERSIONS),
+        ("Unsupported global: GLOBAL deepspeed.runtime.fp16.x", Cause.UNSUPPORTED_VERSIONS),
+        ("Unsupported global: GLOBAL datetime.date", Cause.BAD_CHECKPOINT),
+    ],
+)
+def test_a_checkpoint_is_not_blamed_for_what_the_libraries_refuse(text, cause):
+    chain = (Link(["builtins.ValueError"], text),)
+    failure = rank(0, exception="ValueError: ...", was_loading_checkpoint=True, chain=chain)
+    assert diagnose(Evidence(1, 1001.0, (failure,), resumed_from_ours=True)).cause == cause

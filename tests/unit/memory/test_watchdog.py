@@ -152,4 +152,4 @@ def test_the_odd_one_out(stacks, odd):
     ],
 )
 def test_what_counts_as_work(activity, may_spin, works):
-    assert hangs.is_working(activity, may_spin) == works
+    assert hangs.is_working(activity, [0] * may_spin) == works
