@@ -71,7 +71,7 @@ def _first_error() -> str | None:
 
 
 def _watch() -> None:
-    error, beats = None, None
+    error, beats = None, -1
     while error is None and (slot := link.slot):
         before, beats = beats, slot.beats
         if beats == before and (error := _first_error()):
