@@ -1,8 +1,10 @@
-"""How much host RAM a job may use, and when a file system counts as full."""
+"""How much host RAM a job may use, when a file system is full, and whether it outlives a pod."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from pathlib import PurePath
 
 from safelaunch.sizes import MIB, parse_size
 
@@ -12,6 +14,7 @@ SUPERVISOR_MARGIN_BYTES = 16 * MIB
 # Where the job could fill the machine, also enough for sshd, a login shell and their libraries.
 HOST_MARGIN_BYTES = 96 * MIB
 _CAP_SOURCE = "set by --memory-limit"
+POD_GRACE_S = 30  # the default terminationGracePeriodSeconds, which a pod cannot read
 
 
 class LimitKind(Enum):
@@ -82,3 +85,35 @@ class Space:
     @property
     def is_full(self) -> bool:
         return self.free_bytes < min(_FULL_BELOW_BYTES, self.total_bytes // 10)
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str  # the folder of its file system that it shows
+    point: str
+    kind: str
+    options: tuple[str, ...]  # the file system's
+
+
+def parse_mounts(mountinfo: str) -> list[Mount]:
+    def unescape(field: str) -> str:
+        return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+    mounts = []
+    for line in filter(None, mountinfo.split("\n")):
+        before, _, after = line.partition(" - ")
+        source, point = map(unescape, before.split(" ")[3:5])
+        words = after.split(" ")
+        mounts.append(Mount(source, point, words[0], tuple(words[-1].split(","))))
+    return mounts
+
+
+def pod_storage(folder: PurePath, mounts: Sequence[Mount]) -> str | None:
+    """Where a folder lies, if that goes with its pod."""
+    above = (each for each in reversed(mounts) if folder.is_relative_to(each.point))
+    mount = max(above, key=lambda each: len(each.point), default=None)  # the latest, of equals
+    if mount is None or mount.point == "/":
+        return "on the container's own file system"
+    if mount.kind in ("tmpfs", "ramfs"):
+        return "in memory"
+    return "on an emptyDir volume" if "/kubernetes.io~empty-dir/" in mount.source else None

@@ -1,6 +1,8 @@
 """What /proc says about processes, and whether they are at work."""
 
+import functools
 import mmap
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +11,7 @@ import psutil
 
 from safelaunch.host.files import read_counters, read_text
 from safelaunch.protocol.debug import log_swallowed, suppress
-from safelaunch.sizes import KIB
+from safelaunch.sizes import KIB, MIB
 
 _PF_EXITING = 0x4  # include/linux/sched.h
 _PF_FORKNOEXEC = 0x40
@@ -18,6 +20,10 @@ _FLAGS_FIELD = 6
 _EXIT_CODE_FIELD = 49
 
 _IO_COUNTERS = ("rchar", "wchar", "read_bytes")
+_NAMELESS_SHARED_MEMORY = "/dev/zero (deleted)"  # as /proc names it
+_SHARED_MEMORY_PATHS = (_NAMELESS_SHARED_MEMORY, "/dev/shm/", "/memfd:", "/SYSV")
+_MAPPING = re.compile(r"(?m)^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ \d+ *(.*)$")
+_PINNED_STEP_BYTES = 16 * MIB
 
 
 def _stat_fields(pid: int) -> list[str]:
@@ -45,7 +51,26 @@ class ProcessMemory:
     shared_bytes: int
 
 
+@functools.cache
+def has_smaps_rollup() -> bool:
+    """Not under gVisor, which also counts a page in full for each process that maps it."""
+    return Path("/proc/self/smaps_rollup").exists()
+
+
+def _sum_of_mappings(pid: int) -> ProcessMemory:
+    parts = _MAPPING.split(read_text(Path(f"/proc/{pid}/smaps")))
+    anonymous_kib = shared_kib = 0
+    for path, lines in zip(parts[3::4], parts[4::4], strict=True):
+        kib = {name: int(size) for name, size in re.findall(r"(?m)^(Pss|Anonymous): +(\d+)", lines)}
+        own_kib = min(kib.get("Pss", 0), kib.get("Anonymous", 0))
+        anonymous_kib += own_kib
+        shared_kib += (kib.get("Pss", 0) - own_kib) * path.startswith(_SHARED_MEMORY_PATHS)
+    return ProcessMemory(anonymous_kib * KIB, shared_kib * KIB)
+
+
 def memory_of(pid: int) -> ProcessMemory:
+    if not has_smaps_rollup():
+        return _sum_of_mappings(pid)
     rollup = read_counters(Path(f"/proc/{pid}/smaps_rollup"))
     before_linux_5_3 = min(rollup.get("Pss", 0), rollup.get("Anonymous", 0))
     anonymous_kib = rollup.get("Pss_Anon", before_linux_5_3)
@@ -56,13 +81,27 @@ def memory_of(pid: int) -> ProcessMemory:
 class Footprint:
     """Cheap to read, but a page that several processes map is in each one's."""
 
-    anonymous_bytes: int
+    anonymous_bytes: int  # including pinned memory
     reserved_bytes: int  # including what has been allocated and not yet touched
+
+
+@functools.lru_cache(maxsize=256)  # the list of mappings is long
+def _pinned_bytes(pid: int, shared_bytes: int) -> int:
+    """CUDA pins shared memory that has no name, unlike shared weights and a loader's batches."""
+    mappings = _MAPPING.findall(read_text(Path(f"/proc/{pid}/maps")))
+    spans = ((start, end) for start, end, path in mappings if path == _NAMELESS_SHARED_MEMORY)
+    return min(shared_bytes, sum(int(end, 16) - int(start, 16) for start, end in spans))
 
 
 def footprint_of(pid: int) -> Footprint:
     pages = [int(each) for each in read_text(Path(f"/proc/{pid}/statm")).split()] or [0] * 7
-    return Footprint((pages[1] - pages[2]) * mmap.PAGESIZE, pages[5] * mmap.PAGESIZE)
+    shared_bytes = read_counters(Path(f"/proc/{pid}/status")).get("RssShmem", 0) * KIB
+    shared_bytes -= shared_bytes % _PINNED_STEP_BYTES
+    pinned_bytes = shared_bytes and _pinned_bytes(pid, shared_bytes)
+    return Footprint(
+        (pages[1] - pages[2]) * mmap.PAGESIZE + pinned_bytes,
+        pages[5] * mmap.PAGESIZE + pinned_bytes,
+    )
 
 
 def written_bytes(pid: int) -> int:
@@ -86,6 +125,10 @@ def parent_of(pid: int) -> int:
 def host_unreclaimable_bytes() -> int:
     meminfo = read_counters(Path("/proc/meminfo"))
     return (meminfo.get("AnonPages", 0) + meminfo.get("Shmem", 0)) * KIB
+
+
+def host_slab_cache_bytes() -> int:
+    return read_counters(Path("/proc/meminfo")).get("SReclaimable", 0) * KIB
 
 
 def host_oom_kills() -> int | None:

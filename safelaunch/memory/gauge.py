@@ -160,6 +160,8 @@ class Gauge:
         # Shared files that the ranks map are in their shared memory too.
         shared_bytes = max(shared_file_bytes, sum(usage.shared_bytes for usage in usages))
         self._used_bytes = sum(usage.anonymous_bytes for usage in usages) + shared_bytes
+        if not processes.has_smaps_rollup():  # or each loader worker may count its rank again
+            self._used_bytes = min(self._used_bytes, processes.host_unreclaimable_bytes())
         self._measuring_cost_s = time.process_time() - started_cpu_s
         self._measured_s, self._cheap_then = now_s, cheap
         return True

@@ -2,22 +2,21 @@
 
 import functools
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from safelaunch.host.files import read_counters, read_text
+from safelaunch.host.policy import parse_mounts
+from safelaunch.host.processes import host_slab_cache_bytes, host_unreclaimable_bytes
+from safelaunch.sizes import MIB
 
 # v1 writes "no limit" as the largest page-aligned signed 64-bit number.
 _UNLIMITED_ABOVE_BYTES = 1 << 62
-_UNRECLAIMABLE_KEYS = {
-    1: ("total_rss", "total_shmem"),
-    2: (
-        *("anon", "shmem", "sock"),
-        *("kernel_stack", "pagetables", "percpu", "slab_unreclaimable", "vmalloc"),
-    ),
-}
+_V2_USER_KEYS = ("anon", "shmem", "sock")
+_V2_KERNEL_KEYS = ("kernel_stack", "pagetables", "percpu", "slab_unreclaimable", "vmalloc")
+_V2_OTHER_KEYS = ("anon", "file", "sock", "swapcached", "slab_reclaimable")
+_NEGLIGIBLE_KERNEL_BYTES = 64 * MIB  # a total and its parts are counted in batches, and differ
 
 
 def _least_limit(*texts: str) -> int | None:
@@ -67,7 +66,7 @@ class Cgroup:
 
     def swapped_bytes(self) -> int:
         if self.version == 2:
-            return int(self.read("memory.swap.current") or 0)
+            return self._number("memory.swap.current")
         return read_counters(self.path / "memory.stat").get("total_swap", 0)
 
     def pages_read_back(self) -> int:
@@ -83,15 +82,34 @@ class Cgroup:
     def used_bytes(self) -> int:
         """What the kernel cannot reclaim, in this group and beneath it."""
         stat = read_counters(self.path / "memory.stat")
-        return sum(stat.get(key, 0) for key in _UNRECLAIMABLE_KEYS[self.version])
+        if not stat:  # gVisor has only a total, with its page cache
+            return min(self._number("memory.usage_in_bytes"), host_unreclaimable_bytes())
+        if self.version == 1:
+            return stat.get("total_rss", 0) + stat.get("total_shmem", 0) + self._v1_kernel_bytes()
+        return sum(stat.get(key, 0) for key in _V2_USER_KEYS) + self._v2_kernel_bytes(stat)
+
+    def _number(self, file_name: str) -> int:
+        return int(self.read(file_name) or 0)
+
+    def _v1_kernel_bytes(self) -> int:
+        """At least. v1 does not say how much of it is caches, but the host's are an upper bound."""
+        kernel_bytes = self._number("memory.kmem.usage_in_bytes")
+        if kernel_bytes < _NEGLIGIBLE_KERNEL_BYTES:
+            return 0
+        return max(0, kernel_bytes - host_slab_cache_bytes())
+
+    def _v2_kernel_bytes(self, stat: Mapping[str, int]) -> int:
+        """A driver's pages, such as a paged optimizer's in host RAM, show only in the totals."""
+        if "kernel" in stat:  # from Linux 5.18
+            return max(0, stat["kernel"] - stat.get("slab_reclaimable", 0))
+        itemised_bytes = sum(stat.get(key, 0) for key in _V2_KERNEL_KEYS)
+        rest_bytes = self._number("memory.current") - sum(stat.get(x, 0) for x in _V2_OTHER_KEYS)
+        is_a_drivers = rest_bytes - itemised_bytes > _NEGLIGIBLE_KERNEL_BYTES
+        return rest_bytes if is_a_drivers else itemised_bytes
 
     def oom_kills(self) -> int | None:
         file_name = "memory.events" if self.version == 2 else "memory.oom_control"
         return read_counters(self.path / file_name).get("oom_kill")
-
-
-def _unescape(mount_field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), mount_field)
 
 
 def _holds_us(folder: Path) -> bool:
@@ -121,15 +139,12 @@ def _locate(root: Path, membership: str) -> Cgroup | None:
             names[2] = PurePosixPath(name)
     version = min(names, default=0)
     views = []
-    for line in read_text(root / "proc/self/mountinfo").splitlines():
-        before, _, after = line.partition(" - ")
-        kind, options = after.split(" ")[0], after.split(" ")[-1].split(",")
-        is_memory_mount = {1: kind == "cgroup" and "memory" in options, 2: kind == "cgroup2"}
-        if not is_memory_mount.get(version):
+    for each in parse_mounts(read_text(root / "proc/self/mountinfo")):
+        is_v1 = each.kind == "cgroup" and "memory" in each.options
+        if not {1: is_v1, 2: each.kind == "cgroup2"}.get(version):
             continue
-        mounted_name, mount_point = map(_unescape, before.split(" ")[3:5])
-        mount = root / mount_point.lstrip("/")
-        if folder := _folder_of(names[version], mount, PurePosixPath(mounted_name)):
+        mount = root / each.point.lstrip("/")
+        if folder := _folder_of(names[version], mount, PurePosixPath(each.source)):
             views.append(Cgroup(version, mount, folder))
     return max(views, key=lambda group: len(list(group.lineage())), default=None)
 

@@ -20,6 +20,8 @@ def _controller(group: Cgroup) -> Any:
 
 
 def check_parent(parent: Cgroup) -> None:
+    if not parent.read("memory.stat"):  # as under gVisor, which takes a limit and ignores it
+        raise OSError(errno.ENOTSUP, "the memory controller here keeps no statistics")
     if parent.read("memory.use_hierarchy") == "0" and parent.limit_bytes() is not None:
         raise OSError(errno.EPERM, f"a child of {parent.name} would escape its limit")
 
