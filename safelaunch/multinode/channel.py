@@ -8,6 +8,7 @@ import hashlib
 import hmac
 import os
 import secrets
+import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Protocol
@@ -53,9 +54,15 @@ def sign(key: bytes, *parts: bytes | str | int) -> bytes:
     return signer.digest()
 
 
-def _create(path: Path) -> None:
-    with suppress(OSError):  # most often, it is there already
+def _provide(path: Path) -> None:
+    """Also in place of one of ours that is no longer private: Kubernetes' fsGroup opens files."""
+    with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        if os.path.lexists(path):
+            status = path.lstat()
+            if _read(path) or status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
+                return
+            path.unlink()
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(secrets.token_hex(_SECRET_BYTES))
 
@@ -76,7 +83,7 @@ def job_keys(meeting: Meeting) -> list[bytes]:
         return [sign(os.fsencode(meeting.secret), meeting.job)]
     paths = list(map(Path, meeting.secret_files))
     for path in paths if meeting.node == 0 else ():
-        _create(path)
+        _provide(path)
     return [sign(secret, meeting.job) for secret in map(_read, paths) if secret]
 
 

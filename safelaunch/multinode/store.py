@@ -113,6 +113,7 @@ class Endpoint:
             store = self._connect("127.0.0.1")
             while not (found := channel.admit(store, self._meeting.job, node, challenge, keys)):
                 self._report("stranger", node)
+                keys = job_keys(self._meeting)  # a pod that starts later opens the files again
         except _STORE_ERRORS as error:
             log_swallowed()
             self._report("failed", 0, f"the store failed: {_first_line(error)}")

@@ -79,8 +79,17 @@ def test_a_secret_file_counts_only_while_it_is_private(tmp_path):
 
     assert keys(1) == []
     assert keys(0) == keys(1) != keys(1, job="another")
-    (tmp_path / "secret").chmod(0o644)
-    assert keys(0) == []
+    exposed = keys(0)
+    (tmp_path / "secret").chmod(0o660)  # as the kubelet does, for fsGroup
+    assert keys(1) == []
+    assert keys(0) == keys(1) not in ([], exposed)
+
+
+def test_a_link_in_the_secrets_place_is_left_alone(tmp_path):
+    (tmp_path / "notes").write_text("the user's")
+    (tmp_path / "secret").symlink_to("notes")
+    assert job_keys(Meeting("", 1, 0, 2, "job", None, [str(tmp_path / "secret")], 1)) == []
+    assert (tmp_path / "secret").read_text() == "the user's"
 
 
 class Line:
