@@ -10,6 +10,7 @@ from tests import harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or in a pod, each launch would say more
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,24 @@
-"""The parts of a launch that exist only under Slurm, or on several nodes."""
+"""The parts of a launch that exist only under Slurm, in a pod, or on several nodes."""
 
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
 from safelaunch.failures.policy.ending import Ending
+from safelaunch.host.pod import is_in_a_pod, lost_with_the_pod
+from safelaunch.host.policy import POD_GRACE_S
 from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.journal.policy.identity import variable_marks, without_stamps
+from safelaunch.memory.budget import own_allocation
 from safelaunch.multinode.one_node import Nodes
 from safelaunch.protocol.debug import log_swallowed
+from safelaunch.settings import Settings
 from safelaunch.slurm.controller import Controller, number_in, own_step
 
 if TYPE_CHECKING:
@@ -92,12 +97,27 @@ class Cluster:
             return NodeGroup(Nodes(), placement.node, str(error))
         return NodeGroup(nodes, placement.node)
 
+    def warn_of_a_new_pod(self, state_folder: Path, output_folder: str | None) -> None:
+        if not is_in_a_pod(os.environ):
+            return
+        # A script whose output folder we do not know is likeliest to save beneath this one.
+        contents = "the checkpoints" if output_folder else "whatever the script saves"
+        folders = {"the journal": state_folder, contents: Path(output_folder or Path.cwd())}
+        if losses := lost_with_the_pod(folders):
+            advice = "keep --state-dir and the script's output on a persistent volume"
+            self._say("\n".join(["a new pod would lose", *losses, advice]))
+        if self.request.settings.grace_period == Settings.grace_period:
+            self._say(
+                f"by default Kubernetes kills a pod {POD_GRACE_S} s after SIGTERM, saved or not\n"
+                "raise terminationGracePeriodSeconds, and give a little less as --grace-period"
+            )
+
     def time_limit(self) -> "TimeLimit | None":
         if self._controller is None:
             return None
         from safelaunch.slurm.time_limit import TimeLimit
 
-        return TimeLimit(self._controller, os.environ, self._say)
+        return TimeLimit(self._controller, self.request.settings, os.environ, self._say)
 
     def requeue(self, ending: Ending, group: NodeGroup) -> None:
         if self._controller is None or group.node:
@@ -106,7 +126,8 @@ class Cluster:
 
         # Other tasks of the same srun would be cut off in the middle of their own saves.
         is_alone = self._step is None or self._step.tasks == group.nodes.count
-        requeuer = Requeuer(self._controller, self.request.settings, os.environ)
+        allocation = partial(own_allocation, os.environ)
+        requeuer = Requeuer(self._controller, self.request.settings, os.environ, allocation)
         if lines := requeuer.after(ending, is_whole_job=is_alone):
             self._say("\n".join(lines))
         if requeuer.has_requeued:  # or the batch script's next line would get an unfinished model

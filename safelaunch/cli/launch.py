@@ -240,14 +240,15 @@ def _check_and_supervise(
         containment = stack.enter_context(
             closing(Containment(runtime.name, budget, cap, settings, environ, say, planner.spike))
         )
-        if time_limit := cluster.time_limit() if group.node == 0 else None:
-            stack.enter_context(closing(time_limit))
         tree = ProcessTree()
         if nodes.speaks:
             say(
                 f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "
                 f"and {containment.summary}\nestimate: {planner.summary}"
             )
+            cluster.warn_of_a_new_pod(state_folder, next(iter(folders), None))
+        if time_limit := cluster.time_limit() if group.node == 0 else None:
+            stack.enter_context(closing(time_limit))
         try:
             return supervise(journal)
         except OtherRunError as error:

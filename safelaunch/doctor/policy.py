@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from safelaunch.host.policy import Budget
+from safelaunch.host.policy import POD_GRACE_S, Budget
 from safelaunch.memory.policy.swap import (
     SWAPPINESS_COMMAND,
     SwapSituation,
@@ -61,6 +61,12 @@ class SlurmFacts:
 
 
 @dataclass(frozen=True)
+class PodFacts:
+    losses: tuple[str, ...]  # what a new pod would not have
+    grace_period_s: float  # ours
+
+
+@dataclass(frozen=True)
 class Machine:
     budget: Budget
     containment: str  # "cgroup", "scope" or "watchdog"
@@ -73,6 +79,7 @@ class Machine:
     hooks: tuple[HookFit, ...] = ()
     user: str = "root"
     patches: tuple[PatchFit, ...] = ()
+    pod: PodFacts | None = None
 
 
 @dataclass(frozen=True)
@@ -193,9 +200,13 @@ def _shared_memory(machine: Machine) -> Finding:
         )
     if free_bytes < min(_LEAST_SHM_BYTES, machine.budget.bytes // 4):
         size = f"{max(1, machine.budget.bytes // 2 // GIB)}G"
+        text += "; loader workers die of SIGBUS when it fills"
+        if machine.pod:
+            volume = f"emptyDir: {{medium: Memory, sizeLimit: {size}i}}  # mounted at /dev/shm"
+            return _shortfall("/dev/shm", text, volume)
         return _shortfall(
             "/dev/shm",
-            f"{text}; loader workers die of SIGBUS when it fills",
+            text,
             f"docker run --shm-size={size} ...",
             f"sudo mount -o remount,size={size} /dev/shm",
         )
@@ -216,6 +227,19 @@ def _slurm(machine: Machine) -> Finding:
         text += "; it may not be requeued at its time limit"
         fixes.append(f"scontrol update JobId={shlex.quote(job.job_id)} Requeue=1")
     return Finding("Slurm", text, not fixes, tuple(fixes))
+
+
+def _pod(pod: PodFacts) -> list[Finding]:
+    grace = Finding(
+        "pod's grace",
+        f"it cannot be read from here. A save may take the {pod.grace_period_s:g} s of "
+        f"--grace-period, and terminationGracePeriodSeconds is {POD_GRACE_S} unless you set it",
+    )
+    if not pod.losses:
+        return [Finding("new pod", "the journal and this folder are on volumes"), grace]
+    text = f"it would lose {'; and '.join(pod.losses)}"
+    fix = "workingDir: /mnt/run  # where a persistentVolumeClaim is mounted"
+    return [_shortfall("new pod", text, fix, "safelaunch --state-dir /mnt/run/state ..."), grace]
 
 
 def hook_fit(library: str, version: str, patches: Sequence[PatchFit], status: int) -> HookFit:
@@ -250,5 +274,6 @@ def examine(machine: Machine) -> list[Finding]:
         _swap(machine),
         _shared_memory(machine),
         _slurm(machine),
+        *(_pod(machine.pod) if machine.pod else []),
         *map(_hooks, machine.hooks),
     ]

@@ -9,9 +9,10 @@ from contextlib import closing
 from pathlib import Path
 
 from safelaunch.doctor.hooks import try_hooks
-from safelaunch.doctor.policy import CgroupFacts, Machine, SlurmFacts
+from safelaunch.doctor.policy import CgroupFacts, Machine, PodFacts, SlurmFacts
+from safelaunch.host.pod import is_in_a_pod, lost_with_the_pod
 from safelaunch.host.policy import user_cap
-from safelaunch.memory.budget import is_allocation_enforced, machine_budget
+from safelaunch.memory.budget import is_allocation_enforced, machine_budget, own_allocation
 from safelaunch.memory.cgroups import scope
 from safelaunch.memory.cgroups import v2 as cgroup_v2
 from safelaunch.memory.cgroups.job import choose, home_cgroup
@@ -20,7 +21,7 @@ from safelaunch.memory.policy.swap import starting_swap_bytes
 from safelaunch.memory.swap_supply import situation_here
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.settings import Settings
-from safelaunch.slurm.controller import Controller, SlurmError, slurm_allocation
+from safelaunch.slurm.controller import Controller, SlurmError
 from safelaunch.supervisor.runtime import Runtime, sweep
 
 _SYSTEMCTL_TIMEOUT_S = 10
@@ -63,7 +64,7 @@ def _cgroup_facts(home: Cgroup) -> CgroupFacts:
 def _slurm_facts(environ: Mapping[str, str]) -> SlurmFacts | None:
     if "SLURM_JOB_ID" not in environ:
         return None
-    allocation, allows_requeue = slurm_allocation(environ), None
+    allocation, allows_requeue = own_allocation(environ), None
     with suppress(SlurmError):
         if (controller := Controller.of(environ)) and (job := controller.job()).is_batch:
             allows_requeue = job.allows_requeue
@@ -73,6 +74,11 @@ def _slurm_facts(environ: Mapping[str, str]) -> SlurmFacts | None:
         is_enforced=is_allocation_enforced(environ),
         allows_requeue=allows_requeue,
     )
+
+
+def _pod_facts(settings: Settings) -> PodFacts:
+    folders = {"the journal": settings.state_dir, "whatever a script saves": Path.cwd()}
+    return PodFacts(tuple(lost_with_the_pod(folders)), settings.grace_period)
 
 
 def _shm_bytes() -> tuple[int, int] | None:
@@ -118,4 +124,5 @@ def survey(settings: Settings, environ: Mapping[str, str], *, with_hooks: bool) 
         hooks=tuple(hooks),
         patches=tuple(patches),
         user=_user_name(),
+        pod=_pod_facts(settings) if is_in_a_pod(environ) else None,
     )

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from safelaunch.host.files import read_counters, read_text
 from safelaunch.host.policy import Budget, LimitKind
-from safelaunch.memory.cgroups.reading import own_cgroup
+from safelaunch.memory.cgroups.reading import Cgroup, own_cgroup
 from safelaunch.memory.swap_supply import swap_supply, swaps_at_its_limit
 from safelaunch.sizes import KIB
-from safelaunch.slurm.controller import allocation_source, slurm_allocation
+from safelaunch.slurm.controller import allocation_source, job_cgroup_names, slurm_allocation
+from safelaunch.slurm.policy import MemoryLimit
 
 
 def _zfs_cache_bytes(root: Path) -> int:
@@ -19,6 +20,20 @@ def _zfs_cache_bytes(root: Path) -> int:
     return max(0, sizes.get("size", 0) - sizes.get("c_min", 0))
 
 
+def _limits(environ: Mapping[str, str], root: Path) -> dict[Cgroup, MemoryLimit]:
+    own, names = own_cgroup(root), job_cgroup_names(environ)
+    return {
+        group: MemoryLimit(limit_bytes, not names.isdisjoint(group.path.parts))
+        for group in (own.lineage() if own else ())
+        if (limit_bytes := group.limit_bytes()) is not None
+    }
+
+
+def own_allocation(environ: Mapping[str, str], root: Path = Path("/")) -> Budget | None:
+    """This node's share of the Slurm job's memory."""
+    return slurm_allocation(environ, _limits(environ, root).values())
+
+
 def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list[Budget]:
     """What is free now under each limit that the kernel enforces. Asked many times a second."""
     budgets = []
@@ -26,14 +41,13 @@ def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list
     if "MemAvailable" in meminfo:
         free_bytes = meminfo["MemAvailable"] * KIB + _zfs_cache_bytes(root)
         budgets.append(Budget(free_bytes, "the host's free RAM", kind=LimitKind.HOST))
-    own = own_cgroup(root)
-    slurm_job = environ.get("SLURM_JOB_ID")
-    for group in own.lineage() if own else ():
-        if (limit_bytes := group.limit_bytes()) is not None:
-            is_slurms = f"job_{slurm_job}" in group.path.parts
-            source = allocation_source(environ) if is_slurms else f"that of cgroup {group.name}"
-            kind = LimitKind.SLURM if is_slurms else LimitKind.OTHER
-            budgets.append(Budget(max(0, limit_bytes - group.used_bytes()), source, kind=kind))
+    limits = _limits(environ, root)
+    allocation = slurm_allocation(environ, limits.values())
+    for group, limit in limits.items():
+        is_slurms = limit.is_in_jobs_cgroup or (allocation and limit.bytes == allocation.bytes)
+        source = allocation_source(environ) if is_slurms else f"that of cgroup {group.name}"
+        kind = LimitKind.SLURM if is_slurms else LimitKind.OTHER
+        budgets.append(Budget(max(0, limit.bytes - group.used_bytes()), source, kind=kind))
     return budgets
 
 
@@ -45,12 +59,12 @@ def unenforced_allocation(environ: Mapping[str, str]) -> Budget | None:
     """Slurm's, where we see no cgroup of Slurm's with a limit. It may still poll, and kill."""
     if "SLURM_JOB_ID" not in environ or is_allocation_enforced(environ):
         return None
-    return slurm_allocation(environ)
+    return own_allocation(environ)
 
 
 def machine_budget(environ: Mapping[str, str], root: Path = Path("/")) -> Budget:
     """The least headroom of all, with the swap that lies beyond it."""
-    budgets = [*kernel_headrooms(environ, root), slurm_allocation(environ)]
+    budgets = [*kernel_headrooms(environ, root), own_allocation(environ, root)]
     unknown = Budget(1 << 60, "unknown, since /proc/meminfo cannot be read")
     least = min(filter(None, budgets), key=lambda budget: budget.bytes, default=unknown)
     own = own_cgroup(root)

@@ -1,15 +1,16 @@
 """The Slurm job that we run in: its variables, and what its controller says and does."""
 
+import functools
 import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.protocol.debug import suppress
 from safelaunch.sizes import MIB, parse_size
-from safelaunch.slurm.policy import SlurmJob, Step
+from safelaunch.slurm.policy import MemoryLimit, SlurmJob, Step, allocation_bytes
 
 _TIMEOUT_S = 60
 # No field holds a space. Those that a user can fill with any text, such as the name, are left out.
@@ -32,22 +33,41 @@ def allocation_source(environ: Mapping[str, str]) -> str:
     return f"Slurm job {environ.get('SLURM_JOB_ID')}'s allocation"
 
 
-def slurm_allocation(environ: Mapping[str, str]) -> Budget | None:
-    """This node's share of the job's memory."""
+def _stated_sizes_bytes(environ: Mapping[str, str]) -> set[int]:
+    """Any of them may be left over from the job or the session that submitted this one."""
+    sizes_mib = {
+        number_in(environ, "SLURM_MEM_PER_NODE"),
+        number_in(environ, "SLURM_MEM_PER_CPU") * number_in(environ, "SLURM_CPUS_ON_NODE"),
+        number_in(environ, "SLURM_MEM_PER_GPU") * number_in(environ, "SLURM_GPUS_ON_NODE"),
+    }
+    return {mib * MIB for mib in sizes_mib if mib}
+
+
+@functools.cache  # it stays the same for a job's life, so we ask once
+def _granted_bytes(variables: frozenset[tuple[str, str]]) -> int | None:
+    if controller := Controller.of(dict(variables)):
+        with suppress(SlurmError):
+            return controller.allocated_bytes()
+    return None
+
+
+def slurm_allocation(environ: Mapping[str, str], limits: Collection[MemoryLimit]) -> Budget | None:
+    """This node's share of the job's memory, given the limits of the cgroups that hold us."""
     if "SLURM_JOB_ID" not in environ:
         return None
-    size_bytes = MIB * (
-        number_in(environ, "SLURM_MEM_PER_NODE")
-        or number_in(environ, "SLURM_MEM_PER_CPU") * number_in(environ, "SLURM_CPUS_ON_NODE")
-        or number_in(environ, "SLURM_MEM_PER_GPU") * number_in(environ, "SLURM_GPUS_ON_NODE")
+    size_bytes = allocation_bytes(
+        _stated_sizes_bytes(environ), limits, lambda: _granted_bytes(frozenset(environ.items()))
     )
-    # --mem=0 and a bare `srun --mem` set no variable.
-    if not size_bytes and (controller := Controller.of(environ)):
-        with suppress(SlurmError):
-            size_bytes = controller.allocated_bytes()
     return (
         Budget(size_bytes, allocation_source(environ), kind=LimitKind.SLURM) if size_bytes else None
     )
+
+
+def job_cgroup_names(environ: Mapping[str, str]) -> set[str]:
+    """From Slurm 26.05 the job's SLUID is the default."""
+    if "SLURM_JOB_ID" not in environ:
+        return set()
+    return set(filter(None, (f"job_{environ['SLURM_JOB_ID']}", environ.get("SLURM_JOB_SLUID"))))
 
 
 def own_step(environ: Mapping[str, str]) -> Step | None:
@@ -161,8 +181,8 @@ class Controller:
         """For a caller that cannot wait. `parse_job` reads the output."""
         return self._start(*self._job_query())
 
-    def allocated_bytes(self) -> int:
-        """On this node, since --mem=0 gives each node its own size."""
+    def allocated_bytes(self) -> int | None:
+        """On this node, since --mem=0 gives each its own size. None if Slurm keeps no count."""
         details = self._run("scontrol", "--details", "show", "job", self.job_id)
         shares = re.findall(r"(?m)^\s+Nodes=(\S+) CPU_IDs=\S+ Mem=(\d+)", details)
         here = self._environ.get("SLURMD_NODENAME")
@@ -171,8 +191,9 @@ class Controller:
                 len(shares) == 1
                 or here in self._run("scontrol", "show", "hostnames", names).split()
             ):
-                return int(mib) * MIB
-        return 0
+                has_asked = re.search(r"\bMinMemory(Node|CPU)=[1-9]|\bMemPerTres=", details)
+                return None if has_asked and not int(mib) else int(mib) * MIB
+        return None
 
     def address_of(self, node: str) -> str:
         """A node's name in Slurm need not be one that resolves."""

@@ -1,7 +1,7 @@
 """When a Slurm job must save, whether it goes back into the queue, and with how much memory."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from signal import SIGUSR1, SIGUSR2
 
@@ -14,6 +14,8 @@ _PACE_SPREAD = 1.1
 _SAVE_SPREAD = 2  # a shared file system is that much slower on a bad day
 _TIDYING_S = 20  # stopping the ranks, verifying the save and calling scontrol
 _POLL_EVERY_S = (2, 60)  # every job of a cluster asks the same controller
+_LOOK_AGAIN_S = 5  # before we act on an end time, which may have been put off
+_UNSET_NODE_BYTES = MIB  # the RealMemory of a node for which slurm.conf gives none
 _WARNING_WITHIN_S = 1800  # a --signal line asks for a few minutes' notice
 _SHARE_OF_A_WHOLE_JOB = 0.75  # nodes with unequal CPU counts differ a little from the mean
 _NEED_MARGIN = 1.25
@@ -47,10 +49,39 @@ class NodeMemory:
     source: str
 
 
-def poll_interval_s(running_s: float, left_s: float) -> float:
-    """Limits are mostly corrected just after the start, and extended just before the end."""
+@dataclass(frozen=True)
+class MemoryLimit:
+    """Of a cgroup that holds us."""
+
+    bytes: int
+    is_in_jobs_cgroup: bool  # by its path, which a cgroup namespace hides
+
+
+def allocation_bytes(
+    stated_bytes: Collection[int],
+    limits: Collection[MemoryLimit],
+    ask_controller: Callable[[], int | None],
+) -> int | None:
+    """What the variables state counts where a cgroup confirms it, or nothing else is known."""
+    if confirmed := [limit.bytes for limit in limits if limit.bytes in stated_bytes]:
+        return max(confirmed)
+    size_bytes = ask_controller()
+    if size_bytes is None:
+        enforced_bytes = [limit.bytes for limit in limits if limit.is_in_jobs_cgroup]
+        size_bytes = max(enforced_bytes or stated_bytes, default=0)
+    return size_bytes if size_bytes > _UNSET_NODE_BYTES else None
+
+
+def poll_interval_s(running_s: float, until_actions_s: Iterable[float], *, was_told: bool) -> float:
+    """From one query to the next, since a limit can be changed while the job runs.
+
+    A job that `was_told` its end in a variable asks seldom. Any other asks often at first, when
+    limits are mostly corrected. Both ask once more before they act.
+    """
     shortest_s, longest_s = _POLL_EVERY_S
-    return max(shortest_s, min(longest_s, running_s / 10, left_s / 10))
+    usual_s = longest_s if was_told else min(longest_s, running_s / 10)
+    last_looks_s = (each_s - _LOOK_AGAIN_S for each_s in until_actions_s)
+    return max(shortest_s, min([usual_s, *(each_s for each_s in last_looks_s if each_s > 0)]))
 
 
 def notice_s(save_s: float | None, until_a_save_s: float, launched_with_s: float) -> float:
@@ -89,6 +120,18 @@ def obstacle_to_requeue(job: SlurmJob, max_requeues: int) -> str | None:
     if job.restarts >= max_requeues:
         return f"the {max_requeues} requeues that --max-requeues allows are used up"
     return None
+
+
+def requeue_notice(job: SlurmJob, max_requeues: int, *, appends_to_log: bool) -> str | None:
+    """Slurm allows requeues unless told otherwise, so a script may not expect any."""
+    if job.end_s is None or obstacle_to_requeue(job, max_requeues):
+        return None
+    notice = (
+        f"at its time limit the job requeues itself ({job.restarts} of at most {max_requeues} "
+        "times so far); --requeue off prevents that"
+    )
+    loss = "\na requeue may empty the job's log: add `#SBATCH --open-mode=append`"
+    return notice + loss * (not appends_to_log)
 
 
 def obstacle_to_more_time(job: SlurmJob, has_progressed: bool) -> str | None:

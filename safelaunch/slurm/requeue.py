@@ -1,15 +1,16 @@
 """Puts a Slurm job back in the queue: for more time, or as the last remedy for more memory."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from safelaunch.causes import Cause
+from safelaunch.host.policy import Budget
 from safelaunch.journal.runs import has_live_launch
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.settings import Settings
 from safelaunch.slurm import policy as slurm
-from safelaunch.slurm.controller import Controller, SlurmError, slurm_allocation
+from safelaunch.slurm.controller import Controller, SlurmError
 from safelaunch.slurm.policy import SlurmJob
 
 _BY_HAND = "submit it again to continue"
@@ -30,12 +31,17 @@ class LaunchEnding(Protocol):
 
 class Requeuer:
     def __init__(
-        self, controller: Controller, settings: Settings, environ: Mapping[str, str]
+        self,
+        controller: Controller,
+        settings: Settings,
+        environ: Mapping[str, str],
+        allocation: Callable[[], Budget | None],
     ) -> None:
         self.has_requeued = False
         self._controller = controller
         self._settings = settings
         self._environ = environ
+        self._allocation = allocation
         self._name = f"Slurm job {controller.job_id}"
 
     def after(self, ending: LaunchEnding, *, is_whole_job: bool) -> list[str]:
@@ -74,7 +80,7 @@ class Requeuer:
         return [f"{subject}: requeued, {self._count(job)}"]
 
     def _for_more_memory(self, shortfall_bytes: int, obstacle: str | None) -> list[str]:
-        if (allocation := slurm_allocation(self._environ)) is None:
+        if (allocation := self._allocation()) is None:
             return []
         wanted_bytes = slurm.memory_to_ask_for(allocation.bytes, shortfall_bytes)
         advice = f"ask Slurm for {slurm.mem_flag(wanted_bytes)}"

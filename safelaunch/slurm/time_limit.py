@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from safelaunch.protocol import Phase
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.ranks.server import Rank
+from safelaunch.settings import Settings
 from safelaunch.slurm.controller import Controller, SlurmError, number_in, parse_job
 from safelaunch.slurm.policy import (
     LAST_MOMENT_S,
@@ -15,6 +16,7 @@ from safelaunch.slurm.policy import (
     finishes_in_time,
     notice_s,
     poll_interval_s,
+    requeue_notice,
 )
 
 _QUERY_TIMEOUT_S = 60
@@ -23,23 +25,45 @@ _BETWEEN_STEPS = {Phase.TRAIN, Phase.EVALUATE, Phase.SAVE}
 
 class TimeLimit:
     def __init__(
-        self, controller: Controller, environ: Mapping[str, str], say: Callable[[str], None]
+        self,
+        controller: Controller,
+        settings: Settings,
+        environ: Mapping[str, str],
+        say: Callable[[str], None],
     ) -> None:
         self._job: SlurmJob | None = None
         self._controller = controller
         self._end_s: float = number_in(environ, "SLURM_JOB_END_TIME") or math.inf
+        self._was_told = self._end_s < math.inf
         self._began_s = self._asked_s = time.time()
         self._query: subprocess.Popen[str] | None = None
         self._can_ask = controller.has("squeue")
+        self._has_scontrol = controller.has("scontrol")
+        self._notice_s = 0.0
         self._boundaries = 0
         self._stepped_s = math.inf
         self._longest_step_s = 0.0  # with its evaluation and its save
+        problem = "scontrol is not on PATH"
         try:
             self._take(controller.job())
         except SlurmError as error:
             log_swallowed()
-            if self._end_s == math.inf:
+            problem = str(error)
+            if not self._was_told:
                 say(f"there may be no save ahead of Slurm's time limit: {error}")
+        if not settings.requeue or self._end_s == math.inf:
+            return
+        if not self.can_reach_slurm:
+            say(f"the job cannot requeue itself, and runs until Slurm ends it: {problem}")
+        elif self._job:
+            appends = environ.get("SLURM_OPEN_MODE") == "a"
+            if notice := requeue_notice(self._job, settings.max_requeues, appends_to_log=appends):
+                say(notice)
+
+    @property
+    def can_reach_slurm(self) -> bool:
+        """If not, as in many containers, a requeue is left to the batch script's own trap."""
+        return self._has_scontrol and self._job is not None
 
     def tick(self, ranks: Sequence[Rank]) -> None:
         now_s = time.time()
@@ -57,14 +81,15 @@ class TimeLimit:
             return True
         until_a_save_s = self._longest_step_s + loop_interval_s
         launched_with_s = self._end_s - self._began_s
-        return self._end_s - time.time() < notice_s(save_s, until_a_save_s, launched_with_s)
+        self._notice_s = notice_s(save_s, until_a_save_s, launched_with_s)
+        return self._end_s - time.time() < self._notice_s
 
     def leaves_time_for(self, steps_s: float, save_s: float) -> bool:
         return finishes_in_time(steps_s, self._longest_step_s, save_s, self._end_s - time.time())
 
     def is_last_moment_to_requeue(self) -> bool:
         is_allowed = self._job is not None and self._job.is_batch and self._job.allows_requeue
-        return is_allowed and self._end_s - time.time() < LAST_MOMENT_S
+        return is_allowed and self._has_scontrol and self._end_s - time.time() < LAST_MOMENT_S
 
     def describe(self) -> str:
         if self._job and self._job.is_preempted:
@@ -85,7 +110,9 @@ class TimeLimit:
                 with suppress(SlurmError):  # the last answer still stands
                     self._take(parse_job(query.communicate()[0]))
             return
-        interval_s = poll_interval_s(now_s - self._began_s, self._end_s - now_s)
+        left_s = self._end_s - self._asked_s
+        actions_s = left_s - self._notice_s, left_s - LAST_MOMENT_S
+        interval_s = poll_interval_s(now_s - self._began_s, actions_s, was_told=self._was_told)
         if self._can_ask and now_s - self._asked_s > interval_s:
             self._asked_s = now_s
             with suppress(SlurmError):

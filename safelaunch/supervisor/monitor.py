@@ -125,6 +125,7 @@ class TimeMonitor:
     registry: RankRegistry
     watchdog: Watchdog
     emergency_save: EmergencySave
+    safety: SafetySaves
     trains_repeatedly: bool
     could_go_on: Callable[[], bool]  # after a requeue; otherwise the job keeps its last seconds
 
@@ -137,6 +138,9 @@ class TimeMonitor:
         is_due = (
             limit.must_save(self.watchdog.spikes.save_s, interval_s) and not self._will_finish()
         )
+        if is_due and not limit.can_reach_slurm:
+            # A stop would gain no requeue, and end the batch script before its own trap runs.
+            is_due = bool(save.can_save) and not self.safety.ask_for_one()
         if is_due and save.is_possible() and not self.registry.is_finishing():
             when = "at the next step" if save.can_save else "after the script's next save"
             yield Finding(Diagnosis(Cause.TIME_LIMIT), True, f"{limit.describe()}: stopping {when}")

@@ -241,7 +241,13 @@ def build_attempt(
             return has_saves and settings.requeue and not history.passive_reason
 
         clock = TimeMonitor(
-            time_limit, registry, watchdog, emergency_save, hints.trains_repeatedly, could_go_on
+            time_limit,
+            registry,
+            watchdog,
+            emergency_save,
+            safety,
+            hints.trains_repeatedly,
+            could_go_on,
         )
         duties.append(Duty("a look at Slurm's time limit", clock.tick))
     return Attempt(

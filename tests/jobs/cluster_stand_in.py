@@ -14,12 +14,20 @@ parser.add_argument("--steps", type=int, default=1)
 parser.add_argument("--need_mib", type=int, default=0)
 parser.add_argument("--leak_mib", type=int, default=0, help="at each step")
 parser.add_argument("--wait", help="unless it resumes; only this array task, or `all`")
+parser.add_argument("--last_save_s", type=float, help="how long it takes, after SIGTERM")
 options = parser.parse_args()
 held = []
 
 
 def save(step):
     (options.output_dir / f"step-{step}.pkl").write_bytes(pickle.dumps(step))
+
+
+def save_and_exit(number, _):
+    signal.signal(number, signal.SIG_IGN)
+    time.sleep(options.last_save_s)
+    save(1)
+    raise SystemExit(128 + number)
 
 
 def leak(mib):
@@ -34,6 +42,8 @@ with open(options.output_dir / "lives", "a") as lives:
 checkpoint = os.environ.get("SAFELAUNCH_CHECKPOINT")
 if not checkpoint and options.wait in ("all", os.environ.get("SLURM_ARRAY_TASK_ID", "all")):
     save(0)
+    if options.last_save_s:
+        signal.signal(signal.SIGTERM, save_and_exit)
     (options.output_dir / "waiting").touch()
     signal.pause()
 held.append(b"x" * (options.need_mib << 20))

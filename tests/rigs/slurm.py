@@ -16,7 +16,7 @@ from pathlib import Path
 NODE_MIB = 8000
 _PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter")
 _SEARCH_PATH = f"{Path(sys.executable).parent}:{os.environ.get('PATH', '')}:/usr/sbin:/sbin"
-_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL")
+_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL", "PREEMPTED")
 # Slurm's name lookups fail while 127.0.0.1 is the only address.
 _NETWORK = "ip link set lo up && ip address replace 127.0.0.2/8 dev lo"
 # slurmd must not find the machine's own cgroups.
@@ -135,6 +135,7 @@ class Cluster:
         ]
         lines += [
             "PartitionName=main Nodes=ALL Default=YES DefMemPerCPU=200 GraceTime=600",
+            "PartitionName=abrupt Nodes=ALL PreemptMode=REQUEUE",  # Slurm's default: no grace time
             "PartitionName=urgent Nodes=ALL PriorityTier=2",
         ]
         (folder / "slurm.conf").write_text("\n".join(lines) + "\n")

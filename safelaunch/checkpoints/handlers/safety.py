@@ -94,6 +94,7 @@ class SafetySaves:
         self._began_s = time.monotonic()
         self._saved_s: float | None = None  # or began to train
         self._not_before_s = 0.0
+        self._was_asked = self._is_owed = False
         self._round: _Round | None = None
         self._rounds = self._missed_meetings = self._refusals = 0
         self._is_stopping = False
@@ -119,6 +120,12 @@ class SafetySaves:
     def is_young(self) -> bool:
         is_due = self.every != safety.OFF and bool(self.can_save() or self._saved_s is None)
         return is_due and self._exposure(time.monotonic()).seconds < _YOUNG_S
+
+    def ask_for_one(self) -> bool:
+        """Once in an attempt, due or not. False while there is no prospect of it."""
+        if not self._was_asked:
+            self._was_asked = self._is_owed = True
+        return self._is_on and not self._refusals
 
     def _exposure(self, now_s: float) -> Exposure:
         return Exposure(self._before.seconds + now_s - self._began_s, self._before.deaths)
@@ -161,6 +168,8 @@ class SafetySaves:
         is_training = {rank.phase for rank in self.registry.ranks()} == {Phase.TRAIN}
         if not (self._is_on and is_training and self.can_save()) or self._saved_s is None:
             return False
+        if self._is_owed and now_s >= self._not_before_s:
+            return True
         wait_s = safety.interval_s(self.every, self._exposure(now_s), self._save_s())
         if now_s < max(self._saved_s + wait_s, self._not_before_s):
             return False
@@ -330,7 +339,7 @@ class SafetySaves:
             )
 
     def _conclude(self, current: _Round) -> None:
-        self._round, self._saved_s = None, time.monotonic()
+        self._round, self._saved_s, self._is_owed = None, time.monotonic(), False
         for rank in current.ended:
             rank.answer(Proceed())
         spikes, took_s = self.watchdog.spikes, self._saved_s - current.began_s

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -12,7 +13,7 @@ from safelaunch.host.processes import host_oom_kills
 from safelaunch.sizes import MIB
 from tests import harness
 from tests.e2e.nodes import OFFLOAD, training, undisturbed_weights
-from tests.e2e.support import result_in, span, steps_in, undisturbed
+from tests.e2e.support import DIRECT, result_in, span, steps_in, undisturbed
 from tests.jobs.plan_models import LLAMA_2_7B, write_llama
 from tests.jobs.plan_reading import write
 from tests.rigs import slurm
@@ -37,14 +38,14 @@ def submit_config(cluster, folder, name, script, flags, args=(), env=None):
     return cluster.submit(*flags, CONFIGS / name, *args, cwd=folder, env=env)
 
 
-def train_on_two_nodes(cluster, folder, env, memory="4G"):
-    flags, args = ["--gpus-per-node=1", f"--mem={memory}"], [harness.tiny_model()]
+def train_on_two_nodes(cluster, folder, env, *flags, memory="4G"):
+    flags, args = ["--gpus-per-node=1", f"--mem={memory}", *flags], [harness.tiny_model()]
     return submit_config(cluster, folder, "multi-node.sbatch", "cluster_train.py", flags, args, env)
 
 
-def submit_waiter(cluster, folder, *flags, ours="", before="exec"):
+def submit_waiter(cluster, folder, *flags, ours="", before="exec", args=""):
     """It has saved once, and waits until it is requeued."""
-    line = f"{before} safelaunch {ours} {STAND_IN} --wait all"
+    line = f"{before} safelaunch {ours} {STAND_IN} --wait all {args}"
     job = cluster.submit("--time=60", *flags, "--wrap", line, cwd=folder)
     job.wait_for((folder / "out" / "waiting").exists)
     return job
@@ -112,12 +113,60 @@ def test_preemption_of_two_nodes_that_met_by_rendezvous_costs_no_step(cluster, t
     env = {"SLOW_UNTIL_REQUEUE": 1, "FAULTS": "step-11@1"}
     job = cluster.submit("--time=60", "-N2", "--mem=0", "--wrap", line, cwd=tmp_path, env=env)
     job.wait_for((tmp_path / "steps").exists)
-    cluster.submit("--partition=urgent", "--mem=0", "--nodelist=n2", "--wrap=true", cwd=tmp_path)
+    preempt(cluster, tmp_path, "n2")
     assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
     assert f"Slurm job {job.id} was preempted: requeued" in job.output
     assert f"rank 1 {kill_as_told_in(job.output, oom_kills_before)}" in job.output
     assert steps_in(tmp_path) in [f"{span(1, last)} {span(9, 12)}" for last in (10, 11)]
     assert result_in(tmp_path)["weights"] == undisturbed_weights()
+
+
+def preempt(cluster, folder, node):
+    cluster.submit("--partition=urgent", "--mem=0", f"--nodelist={node}", "--wrap=true", cwd=folder)
+
+
+def test_scancel_and_preemption_without_grace_cost_the_two_node_script_no_step(cluster, tmp_path):
+    slow = {"SLOW_UNTIL_REQUEUE": 1}
+    job = train_on_two_nodes(cluster, tmp_path, slow)
+    job.wait_for((tmp_path / "steps").exists)
+    cluster.run("scancel", job.id)
+    assert job.finish() == "CANCELLED"
+    done = steps_in(tmp_path)
+    assert f"after all ranks saved step {done.split()[-1]}" in job.output, job.output
+
+    job = train_on_two_nodes(cluster, tmp_path, slow, "--partition=abrupt")
+    job.wait_for(lambda: len(steps_in(tmp_path).split()) > len(done.split()) + 1)
+    preempt(cluster, tmp_path, "n2")
+    assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
+    assert "DUE TO PREEMPTION" in job.output
+    assert job.output.count("stopped by SIGTERM, after all ranks saved step") == 2, job.output
+    assert steps_in(tmp_path) == span(1, 12)
+    assert result_in(tmp_path)["weights"] == undisturbed_weights()
+
+
+@pytest.mark.parametrize("ending", ["scancel", "preemption"])
+def test_srun_spares_a_save_when_slurm_ends_the_job(cluster, tmp_path, ending):
+    """srun answers its own SIGTERM by asking for a SIGKILL, which the controller then refuses."""
+    flags = "--partition=abrupt", "--mem=0", "--nodelist=n1", "--no-requeue"
+    job = submit_waiter(cluster, tmp_path, *flags, before="exec srun", args="--last_save_s=2")
+    if ending == "scancel":
+        cluster.run("scancel", job.id)
+    else:
+        preempt(cluster, tmp_path, "n1")
+    assert job.finish() == {"scancel": "CANCELLED", "preemption": "PREEMPTED"}[ending]
+    assert "srun: forcing job termination" in job.output
+    assert (tmp_path / "out/step-1.pkl").exists(), job.output
+
+
+def test_a_job_that_asked_for_no_requeue_is_told_of_it_and_of_its_log(cluster, tmp_path):
+    line = "safelaunch --launcher=none true"
+    lines = f"{line}; echo next; safelaunch --requeue=off --launcher=none true"
+    flags = "--parsable", "--time=60", "--output=slurm.out"
+    job = slurm.Job(cluster, cluster.run("sbatch", *flags, "--wrap", lines, cwd=tmp_path), tmp_path)
+    assert job.finish() == "COMPLETED", job.output
+    told, untold = job.output.split("next\n")
+    assert "the job requeues itself (0 of at most 20 times so far)" in told
+    assert "--open-mode=append" in told and "requeue" not in untold
 
 
 def test_the_single_node_script(cluster, tmp_path):
@@ -126,6 +175,7 @@ def test_the_single_node_script(cluster, tmp_path):
     assert job.finish() == "COMPLETED", job.output
     assert f"3 GiB of host RAM to use; the limit is Slurm job {job.id}'s allocation" in job.output
     assert len((tmp_path / "out" / "lives").read_text().splitlines()) == 2
+    assert "the job requeues itself" in job.output and "--open-mode" not in job.output
 
 
 def test_only_the_array_task_that_reaches_its_limit_is_requeued(cluster, tmp_path):
@@ -157,6 +207,8 @@ def test_only_the_array_task_that_reaches_its_limit_is_requeued(cluster, tmp_pat
         (["--mem-per-cpu=300", "--cpus-per-task=3"], "", 900),
         (["--mem-per-gpu=400", "--gpus=2"], "srun", 800),
         (["--mem=700"], "env -u SLURM_MEM_PER_NODE", 700),  # as under a bare `srun --mem`
+        (["--mem=0", "--export=ALL,SLURM_MEM_PER_NODE=400"], "", slurm.NODE_MIB),  # inherited
+        (["--mem-per-cpu=900", "-c2", "--export=ALL,SLURM_MEM_PER_NODE=400"], "", 1800),
     ],
 )
 def test_the_budget_is_the_allocation(cluster, tmp_path, flags, step, mib):
@@ -165,6 +217,16 @@ def test_the_budget_is_the_allocation(cluster, tmp_path, flags, step, mib):
     assert job.finish() == "COMPLETED", job.output
     budget = json.loads((tmp_path / "plan.json").read_text())["budget"]
     assert (budget["bytes"], budget["source"]) == (mib * MIB, f"Slurm job {job.id}'s allocation")
+
+
+def test_a_cluster_that_was_told_of_no_memory_sets_no_limit(tmp_path):
+    if reason := slurm.why_unavailable():
+        pytest.skip(reason)
+    with slurm.Cluster(tmp_path / "slurm", nodes=1, node_mib=1) as unset:
+        line = f"scontrol --details show job $SLURM_JOB_ID; safelaunch {STAND_IN} --leak_mib 10"
+        job = unset.submit("--partition=abrupt", "--wrap", line, cwd=tmp_path)
+        assert job.finish() == "COMPLETED", job.output
+    assert " Mem=1 " in job.output and "'s allocation" not in job.output
 
 
 def test_an_allocation_that_slurm_does_not_enforce_is_kept_to_unless_forced(cluster, tmp_path):
@@ -195,28 +257,23 @@ def test_scancel_means_stop(cluster, tmp_path):
 
 def test_a_preempted_job_is_requeued_and_continues(cluster, tmp_path):
     job = submit_waiter(cluster, tmp_path, "--mem=0", "--nodelist=n1", before="srun")
-    cluster.submit("--partition=urgent", "--mem=0", "--nodelist=n1", "--wrap=true", cwd=tmp_path)
+    preempt(cluster, tmp_path, "n1")
     assert (job.finish(), job.field("RestartCnt")) == ("COMPLETED", "1"), job.output
     assert f"Slurm job {job.id} was preempted: requeued" in job.output
     assert "attempt 2 resumes from out/step-0.pkl" in job.output
 
 
-@pytest.mark.parametrize("case", ["bounded", "refused", "no scontrol"])
+@pytest.mark.parametrize("case", ["bounded", "refused"])
 def test_a_job_that_cannot_be_requeued_says_so_and_stays_resumable(cluster, tmp_path, case):
     if case == "bounded":
         job, said = submit_waiter(cluster, tmp_path, ours="--max-requeues=0"), "are used up"
-    elif case == "refused":  # as for a user whom the site does not let requeue
+    else:  # as for a user whom the site does not let requeue
         refusal = '[ "$1" = requeue ] && echo "Access/permission denied" >&2 && exit 1'
         real = shutil.which("scontrol")
         write(tmp_path, {"scontrol": f'#!/bin/sh\n{refusal}\nexec {real} "$@"'})
         (tmp_path / "scontrol").chmod(0o755)
         job = submit_waiter(cluster, tmp_path, before=f"PATH={tmp_path}:$PATH exec")
         said = "permission denied"
-    else:
-        (tmp_path / "squeue").symlink_to(shutil.which("squeue"))
-        path = f"{tmp_path}:{sys.prefix}/bin"
-        job = submit_waiter(cluster, tmp_path, before=f"PATH={path} exec")
-        said = "scontrol is not on PATH; submit it again to continue"
     end_in(cluster, job.id, 9)
     job.wait_for(lambda: said in job.output)
     job.finish()
@@ -224,6 +281,38 @@ def test_a_job_that_cannot_be_requeued_says_so_and_stays_resumable(cluster, tmp_
     again = cluster.submit("--wrap", f"safelaunch {STAND_IN} --wait all", cwd=tmp_path)
     assert again.finish() == "COMPLETED"
     assert "attempt 2 resumes from out/step-0.pkl" in again.output
+
+
+def in_a_container(folder, left_s):
+    """Slurm's variables, and none of its commands."""
+    job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "n1", "PATH": f"{folder}:{sys.prefix}/bin"}
+    return job | {"SLURM_JOB_END_TIME": int(time.time()) + left_s}
+
+
+def test_without_scontrol_the_last_seconds_are_left_to_the_batch_scripts_trap(cluster, tmp_path):
+    (tmp_path / "squeue").symlink_to(shutil.which("squeue"))
+    job = submit_waiter(cluster, tmp_path, before=f"PATH={tmp_path}:{sys.prefix}/bin exec")
+    assert "runs until Slurm ends it: scontrol is not on PATH" in job.output
+    end_in(cluster, job.id, 9)
+    assert job.finish() == "TIMEOUT"
+    assert "stopped by SIGTERM" in job.output
+    assert "scontrol is not on PATH; submit it again to continue" in job.output
+    again = cluster.submit("--wrap", f"safelaunch {STAND_IN} --wait all", cwd=tmp_path)
+    assert again.finish() == "COMPLETED"
+    assert "attempt 2 resumes from out/step-0.pkl" in again.output
+
+
+@pytest.mark.parametrize("safety, status", [("1h", 0), ("off", 75)])
+def test_without_slurms_commands_a_job_saves_at_its_limit_and_goes_on(tmp_path, safety, status):
+    """The limit may have been put off, which only they would show."""
+    job = [f"--checkpoint-every={safety}", *DIRECT, harness.JOBS / "loop_job.py", "--epochs=6"]
+    env = in_a_container(tmp_path, left_s=5) | {"LEAK_MIB": 1}  # which slows the steps
+    run = harness.safelaunch(job, tmp_path, env=env)
+    assert run.status == status, run.stderr
+    assert "the job cannot requeue itself" in run.said
+    saves = harness.journal_records(tmp_path, "saved")
+    assert len({each["path"] for each in saves if each.get("is_safety")}) == (status == 0)
+    assert (steps_in(tmp_path) == span(1, 36)) == (status == 0)
 
 
 def test_a_job_that_cannot_fit_is_told_what_to_ask_for(cluster, tmp_path):

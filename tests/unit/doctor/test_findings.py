@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from safelaunch.doctor.policy import CgroupFacts, Machine, SlurmFacts, examine
+from safelaunch.doctor.policy import CgroupFacts, Machine, PodFacts, SlurmFacts, examine
 from safelaunch.host.policy import Budget
 from safelaunch.memory.policy.swap import SwapSituation, SwapSupply
 from safelaunch.sizes import GIB, MIB
@@ -39,6 +39,8 @@ def test_these_machines_lack_nothing(changes):
         ({"swap": SwapSituation(SwapSupply(), new_file="/s")}, "swap", "fallocate -l 16G /s"),
         ({"shm_bytes": (64 * MIB, 64 * MIB)}, "/dev/shm", "--shm-size=32G"),
         ({"shm_bytes": (32 * GIB, 20 * GIB)}, "/dev/shm", "du -ah /dev/shm"),
+        ({"shm_bytes": (MIB, MIB), "pod": PodFacts((), 300)}, "/dev/shm", "medium: Memory"),
+        ({"pod": PodFacts(("the journal",), 300)}, "new pod", "persistentVolumeClaim"),
         ({"slurm": replace(IN_A_JOB, allows_requeue=False)}, "Slurm", "JobId=7 Requeue=1"),
     ],
 )

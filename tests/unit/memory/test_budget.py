@@ -13,6 +13,8 @@ from safelaunch.host.policy import (
     user_cap,
 )
 from safelaunch.memory.budget import machine_budget
+from safelaunch.memory.cgroups import reading, v1
+from safelaunch.memory.cgroups.reading import Cgroup
 from safelaunch.sizes import GIB
 
 HOST = {"proc/meminfo": f"MemTotal: {128 << 20} kB\nMemAvailable: {100 << 20} kB\n"}
@@ -26,6 +28,7 @@ V2_SLURM = {
     "sys/fs/cgroup/slurm/job_7/memory.max": f"{64 * GIB}\n",
     "sys/fs/cgroup/slurm/job_7/memory.stat": f"anon {3 * GIB}\nfile {50 * GIB}\nshmem {GIB}\n",
 }
+BY_SLUID = {name.replace("job_7", "sA1"): x.replace("job_7", "sA1") for name, x in V2_SLURM.items()}
 HYBRID = {
     "proc/self/cgroup": "4:memory:/a/b\n0::/\n",
     "proc/self/mountinfo": V2_MOUNT + V1_MOUNT.format("/"),
@@ -72,6 +75,11 @@ def budget_with(folder, files, environ):
         ({}, {}, 100, "the host's free RAM"),
         (ZFS, {}, 120, "the host's free RAM"),
         (V2_SLURM, SLURM, 60, "Slurm job 7's allocation"),
+        (V2_SLURM, SLURM | {"SLURM_MEM_PER_NODE": "4096"}, 60, "Slurm job 7's allocation"),
+        (BY_SLUID, SLURM | {"SLURM_JOB_SLUID": "sA1"}, 60, "Slurm job 7's allocation"),
+        (V2_CONTAINER, SLURM | {"SLURM_MEM_PER_NODE": "6144"}, 6, "Slurm job 7's allocation"),
+        (V2_CONTAINER, SLURM | {"SLURM_MEM_PER_NODE": "9000"}, 6, "that of cgroup /"),
+        ({}, SLURM | {"SLURM_MEM_PER_NODE": "1"}, 100, "the host's free RAM"),
         (HYBRID, {}, 12, "that of cgroup /a"),
         (V1_CONTAINER, {}, 8, "that of cgroup /"),
         (V2_CONTAINER, {}, 6, "that of cgroup /"),
@@ -111,6 +119,34 @@ def test_the_budget_is_the_least_headroom(tmp_path, files, environ, gib, source)
 )
 def test_swap_counts_as_far_as_the_limits_above_allow(tmp_path, files, swap_gib):
     assert budget_with(tmp_path, files | SWAP, {}).swap_bytes == swap_gib * GIB
+
+
+@pytest.mark.parametrize(
+    "version, stat_gib, totals_gib, gib",
+    [
+        (2, {"anon": 2, "file": 9, "kernel": 8, "slab_reclaimable": 3}, {}, 7),
+        (2, {"anon": 2, "file": 9, "shmem": 1, "slab_reclaimable": 3}, {"current": 19}, 8),
+        (2, {"anon": 2, "file": 9, "pagetables": 1}, {"current": 12}, 3),
+        (1, {"total_rss": 2}, {"kmem.usage_in_bytes": 8}, 7),
+        (1, {"total_rss": 2}, {"kmem.usage_in_bytes": 1}, 2),
+        (1, {}, {"usage_in_bytes": 4}, 4),  # gVisor
+        (1, {}, {"usage_in_bytes": 30}, 20),
+    ],
+)
+def test_a_drivers_pages_count_and_caches_do_not(
+    tmp_path, monkeypatch, version, stat_gib, totals_gib, gib
+):
+    monkeypatch.setattr(reading, "host_slab_cache_bytes", lambda: 3 * GIB)
+    monkeypatch.setattr(reading, "host_unreclaimable_bytes", lambda: 20 * GIB)
+    (tmp_path / "memory.stat").write_text("".join(f"{k} {x * GIB}\n" for k, x in stat_gib.items()))
+    for name, size_gib in totals_gib.items():
+        (tmp_path / f"memory.{name}").write_text(str(size_gib * GIB))
+    assert Cgroup(version, tmp_path, tmp_path).used_bytes() == gib * GIB
+
+
+def test_a_cgroup_without_statistics_is_not_trusted_with_the_limit(tmp_path):
+    with pytest.raises(OSError, match="keeps no statistics"):
+        v1.check_parent(Cgroup(1, tmp_path, tmp_path))
 
 
 def test_the_users_limit_only_ever_lowers_the_budget():

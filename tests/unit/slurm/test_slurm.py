@@ -1,5 +1,6 @@
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -7,8 +8,10 @@ from safelaunch.errors import UsageError
 from safelaunch.job.command import Command
 from safelaunch.multinode.placement import NoPlacementError, place_by_srun, read_placement
 from safelaunch.multinode.policy.placement import Placement, port_of_step
+from safelaunch.settings import Settings
 from safelaunch.sizes import GIB, MIB
 from safelaunch.slurm import policy as slurm
+from safelaunch.slurm import time_limit
 from safelaunch.slurm.controller import Controller, SlurmError, first_host, own_step, parse_job
 from safelaunch.slurm.policy import Step
 
@@ -80,6 +83,48 @@ def test_what_forbids_a_requeue(changes, obstacle):
 def test_the_notice_follows_the_measured_save_and_a_guess_spares_a_short_job():
     assert slurm.notice_s(600, 10, 86_400) > 2 * 600 > slurm.notice_s(None, 10, 86_400)
     assert slurm.notice_s(None, 0, 120) < 90
+
+
+def test_a_job_that_was_told_its_end_asks_seldom_and_still_sees_it_put_off(monkeypatch):
+    now_s, asked_s = 0, []
+
+    def answer():
+        asked_s.append(now_s)
+        return f"RUNNING 1 {1000 if now_s < 670 else 2000} 1 1 0 N/A gpu 1 cpu=1 None"
+
+    def start_query():
+        line = answer()
+        return SimpleNamespace(poll=lambda: 0, communicate=lambda: (line, ""))
+
+    monkeypatch.setattr(time_limit, "time", SimpleNamespace(time=lambda: now_s))
+    controller = SimpleNamespace(
+        has=lambda _: True, job=lambda: parse_job(answer()), start_job_query=start_query
+    )
+    limit = time_limit.TimeLimit(controller, Settings(), {"SLURM_JOB_END_TIME": "1000"}, print)
+    while not limit.must_save(None, 0):
+        now_s += 1
+        limit.tick([])
+    assert now_s == pytest.approx(2000 - 320, abs=2)
+    assert sum(each < 600 for each in asked_s) == 10
+
+
+@pytest.mark.parametrize("changes", [{"end_s": None}, {"allows_requeue": False}, {"restarts": 20}])
+def test_only_a_requeue_that_can_come_is_announced(changes):
+    assert "--open-mode=append" in slurm.requeue_notice(JOB, 20, appends_to_log=False)
+    assert slurm.requeue_notice(replace(JOB, **changes), 20, appends_to_log=False) is None
+
+
+@pytest.mark.parametrize(
+    "details, mib",
+    [
+        ("  Nodes=a CPU_IDs=0 Mem=512\n  MinMemoryNode=0", 512),
+        ("  Nodes=a CPU_IDs=0 Mem=0\n  MinMemoryNode=0", 0),
+        ("  Nodes=a CPU_IDs=0 Mem=0\n  MinMemoryNode=4G", None),  # so the variable stands
+    ],
+)
+def test_the_controller_may_keep_no_count_of_memory(monkeypatch, details, mib):
+    monkeypatch.setattr(Controller, "_run", lambda *_: details)
+    assert Controller({"SLURM_JOB_ID": "7"}).allocated_bytes() == (mib and mib * MIB)
 
 
 def test_a_training_that_ends_in_time_is_not_stopped():
