@@ -85,9 +85,15 @@ class Footprint:
     reserved_bytes: int  # including what has been allocated and not yet touched
 
 
-@functools.lru_cache(maxsize=256)  # the list of mappings is long
-def _pinned_bytes(pid: int, shared_bytes: int) -> int:
-    """CUDA pins shared memory that has no name, unlike shared weights and a loader's batches."""
+@functools.lru_cache(maxsize=256)
+def _pinned_bytes(pid: int, _mapped_steps: int) -> int:
+    """CUDA pins shared memory that has no name, unlike shared weights and a loader's batches.
+
+    The list of mappings is long, so it is read again only once what is mapped has changed.
+    """
+    shared_bytes = read_counters(Path(f"/proc/{pid}/status")).get("RssShmem", 0) * KIB
+    if shared_bytes < _PINNED_STEP_BYTES:
+        return 0
     mappings = _MAPPING.findall(read_text(Path(f"/proc/{pid}/maps")))
     spans = ((start, end) for start, end, path in mappings if path == _NAMELESS_SHARED_MEMORY)
     return min(shared_bytes, sum(int(end, 16) - int(start, 16) for start, end in spans))
@@ -95,9 +101,7 @@ def _pinned_bytes(pid: int, shared_bytes: int) -> int:
 
 def footprint_of(pid: int) -> Footprint:
     pages = [int(each) for each in read_text(Path(f"/proc/{pid}/statm")).split()] or [0] * 7
-    shared_bytes = read_counters(Path(f"/proc/{pid}/status")).get("RssShmem", 0) * KIB
-    shared_bytes -= shared_bytes % _PINNED_STEP_BYTES
-    pinned_bytes = shared_bytes and _pinned_bytes(pid, shared_bytes)
+    pinned_bytes = _pinned_bytes(pid, pages[2] * mmap.PAGESIZE // _PINNED_STEP_BYTES)
     return Footprint(
         (pages[1] - pages[2]) * mmap.PAGESIZE + pinned_bytes,
         pages[5] * mmap.PAGESIZE + pinned_bytes,
