@@ -8,7 +8,6 @@ import hashlib
 import hmac
 import os
 import secrets
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Protocol
@@ -55,16 +54,17 @@ def sign(key: bytes, *parts: bytes | str | int) -> bytes:
 
 
 def _provide(path: Path) -> None:
-    """Also in place of one of ours that is no longer private: Kubernetes' fsGroup opens files."""
+    """Also where a file of ours is no longer private: Kubernetes' fsGroup opens it to a group."""
+    if _read(path):
+        return
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        if os.path.lexists(path):
-            status = path.lstat()
-            if _read(path) or status.st_uid != os.geteuid() or not stat.S_ISREG(status.st_mode):
-                return
-            path.unlink()
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(secrets.token_hex(_SECRET_BYTES))
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "w") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid == os.geteuid() and status.st_nlink == 1:
+                os.fchmod(file.fileno(), 0o600)
+                file.truncate()
+                file.write(secrets.token_hex(_SECRET_BYTES))
 
 
 def _read(path: Path) -> bytes | None:

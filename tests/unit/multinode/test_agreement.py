@@ -85,9 +85,10 @@ def test_a_secret_file_counts_only_while_it_is_private(tmp_path):
     assert keys(0) == keys(1) not in ([], exposed)
 
 
-def test_a_link_in_the_secrets_place_is_left_alone(tmp_path):
+@pytest.mark.parametrize("link", ["symlink_to", "hardlink_to"])
+def test_a_link_in_the_secrets_place_is_left_alone(tmp_path, link):
     (tmp_path / "notes").write_text("the user's")
-    (tmp_path / "secret").symlink_to("notes")
+    getattr(tmp_path / "secret", link)(tmp_path / "notes")
     assert job_keys(Meeting("", 1, 0, 2, "job", None, [str(tmp_path / "secret")], 1)) == []
     assert (tmp_path / "secret").read_text() == "the user's"
 
