@@ -53,11 +53,18 @@ def sign(key: bytes, *parts: bytes | str | int) -> bytes:
     return signer.digest()
 
 
-def _create(path: Path) -> None:
-    with suppress(OSError):  # most often, it is there already
+def _provide(path: Path) -> None:
+    """Also where a file of ours is no longer private: Kubernetes' fsGroup opens it to a group."""
+    if _read(path):
+        return
+    with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(secrets.token_hex(_SECRET_BYTES))
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600), "w") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid == os.geteuid() and status.st_nlink == 1:
+                os.fchmod(file.fileno(), 0o600)
+                file.truncate()
+                file.write(secrets.token_hex(_SECRET_BYTES))
 
 
 def _read(path: Path) -> bytes | None:
@@ -76,7 +83,7 @@ def job_keys(meeting: Meeting) -> list[bytes]:
         return [sign(os.fsencode(meeting.secret), meeting.job)]
     paths = list(map(Path, meeting.secret_files))
     for path in paths if meeting.node == 0 else ():
-        _create(path)
+        _provide(path)
     return [sign(secret, meeting.job) for secret in map(_read, paths) if secret]
 
 
