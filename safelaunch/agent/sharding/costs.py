@@ -1,7 +1,7 @@
 """Tells the supervisor, once an engine is set up, what a save will add to host RAM."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from safelaunch.agent.features import (
@@ -18,6 +18,23 @@ _ADAM_MOMENTS = 2
 def whole_bytes(weight: Any) -> int:
     """Of all its shards together."""
     return int(getattr(weight, "ds_numel", weight.numel()) * weight.element_size())
+
+
+def checkpoint_bytes(
+    weights: Iterable[Any], modules: Iterable[Any], optimizer_bytes_per_weight: int
+) -> int:
+    """About what all ranks write for these weights, of which FSDP1's modules hold only a part."""
+    whole_counts: dict[int, int] = {}
+    for module in modules:
+        flat = getattr(vars(module).get("_handle"), "flat_param", None)
+        if flat is not None:
+            whole_counts[id(flat)] = sum(flat._numels)
+            whole_counts.update(zip(map(id, flat._params or ()), flat._numels, strict=False))
+    return sum(
+        whole_counts.get(id(weight), getattr(weight, "ds_numel", weight.numel()))
+        * (weight.element_size() + optimizer_bytes_per_weight)
+        for weight in weights
+    )
 
 
 def _deepspeed_cost(engine: Any) -> SaveCost:

@@ -19,6 +19,7 @@ from safelaunch.agent.graph.census import GraphCensus
 from safelaunch.agent.graph.merge import Merge
 from safelaunch.agent.graph.rebuild import Target
 from safelaunch.agent.graph.writer import Graph
+from safelaunch.agent.sharding.costs import checkpoint_bytes
 from safelaunch.agent.state import buckets, kinds, slots
 from safelaunch.agent.state.census import Census, Scope
 from safelaunch.agent.state.kinds import is_a
@@ -77,10 +78,8 @@ class Training:
         census = _census(roots)
         self.functions = Functions(census.objects.values())
         weights = _weights_in(census)
-        self.state_bytes = sum(
-            getattr(x, "ds_numel", x.numel()) * (x.element_size() + _ADAM_BYTES_PER_WEIGHT)
-            for x in weights
-        )
+        modules = (each for each in census.objects.values() if is_a(each, torch.nn.Module))
+        self.state_bytes = checkpoint_bytes(weights, modules, _ADAM_BYTES_PER_WEIGHT)
         # Lightning builds its whole file in memory.
         self.spike_bytes = _SPIKE_BYTES + self.state_bytes * bool(engine)
         self._baseline = census.let_go()

@@ -15,6 +15,7 @@ from typing import Any
 
 from safelaunch.agent import patches
 from safelaunch.agent.hooks import patched
+from safelaunch.agent.sharding.costs import checkpoint_bytes
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.training import TrainPlan
 
@@ -186,15 +187,8 @@ class Resume:
 
 def state_bytes(model: Any, optimizer_bytes_per_weight: int = _ADAM_BYTES_PER_WEIGHT) -> int:
     """About what a checkpoint takes on disk."""
-    return (
-        sum(
-            getattr(weight, "ds_numel", weight.numel())
-            * (weight.element_size() + optimizer_bytes_per_weight)
-            for weight in model.parameters()
-            if weight.requires_grad or not hasattr(model, "peft_config")
-        )
-        or 1
-    )
+    saved = (x for x in model.parameters() if x.requires_grad or not hasattr(model, "peft_config"))
+    return checkpoint_bytes(saved, model.modules(), optimizer_bytes_per_weight) or 1
 
 
 def save_private_checkpoint(trainer: Any, folder: str) -> None:
