@@ -5,26 +5,33 @@ overwrites the original (the Trainer's rotation, `save_state`'s, or the script's
 a good checkpoint behind, without the deleting code's help.
 """
 
-import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from safelaunch.checkpoints.flush import Flusher
 from safelaunch.checkpoints.layouts.distributed import shards_problem
 from safelaunch.checkpoints.layouts.files import file_problem
 from safelaunch.checkpoints.layouts.verify import (
     find_checkpoints,
-    needed_names,
     problem_of,
     step_of,
 )
-from safelaunch.checkpoints.manifest import first_change, list_files, mirror
+from safelaunch.checkpoints.manifest import (
+    Stamp,
+    first_change,
+    list_files,
+    mirror,
+    stamp_of,
+    version_of,
+)
 from safelaunch.checkpoints.mover import Mover
-from safelaunch.host.files import nearest_existing, shown
+from safelaunch.host.files import shown
 from safelaunch.host.processes import boot_id
 from safelaunch.journal.file import Journal
-from safelaunch.journal.policy.records import LOOP_CALL, HadRoom, Kept, Saved
+from safelaunch.journal.policy.records import LOOP_CALL, FileReadBack, HadRoom, Kept, Saved
 from safelaunch.protocol.debug import log_swallowed
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.files import SHARD_SUFFIX
 from safelaunch.protocol.training import Trait
 
@@ -65,31 +72,60 @@ class CheckpointManager:
         self._history = journal.history
         self._say = say
         self.mover = Mover(journal)
+        self.flusher = Flusher(journal)
+        self._sampled: dict[tuple[int, Path], list[Stamp | None]] = {}
+
+    def reading_of(self, save: Saved, path: Path, name: str) -> FileReadBack | None:
+        """If the file has been read in full as it is now."""
+        return self._history.read_back.get((save.serial, name, version_of(path / name)))
+
+    def _damage_read(self, save: Saved, path: Path) -> str | None:
+        for each in self._history.read_back.values():
+            if each.problem and self.reading_of(save, path, each.name) is each:
+                return f"{(path / each.name).name} {each.problem}"
+        return None
 
     def damage(self, save: Saved, path: Path) -> str | None:
-        # A power loss can leave zeros in a file of the right size.
-        deep = save.boot_id != boot_id()
-        others = sorted(set(save.written) - needed_names(path)) if deep and save.ranks else []
-        zeroed = (x for x in others if file_problem(path / x, deep) != file_problem(path / x))
-        return flaw(save, path, deep) or next((f"{x} is damaged" for x in zeroed), None)
+        return flaw(save, path) or self._damage_read(save, path)
+
+    def _is_as_saved(self, save: Saved, path: Path) -> bool:
+        """A resume asks this many times, and on another machine each sample comes from afar."""
+        # File times are too coarse to show every change to what was saved a moment ago.
+        stamps = None if save.boot_id == boot_id() else [stamp_of(path / x) for x in save.files]
+        if stamps and self._sampled.get((save.serial, path)) == stamps:
+            return True
+        if first_change(path, save.files) or flaw(save, path):
+            return False
+        if stamps:
+            self._sampled[save.serial, path] = stamps
+        return True
 
     def _holds(self, save: Saved, path: Path) -> bool:
-        return first_change(path, save.files) is None and self.damage(save, path) is None
+        return self._is_as_saved(save, path) and self._damage_read(save, path) is None
+
+    def _is_displaced(self, save: Saved) -> bool:
+        # Only the node that keeps a folder knows what has been put back there.
+        return save.serial in self._history.displaced and self._history.keeps(save.path)
 
     def _original_is_good(self, save: Saved) -> bool:
-        # Only the node that keeps a folder knows what has been put back there.
-        is_displaced = save.serial in self._history.displaced and self._history.keeps(save.path)
-        return not is_displaced and self._holds(save, Path(save.path))
+        return not self._is_displaced(save) and self._holds(save, Path(save.path))
+
+    def copies_of(self, save: Saved) -> Iterator[Path]:
+        """Where it may lie: the original, and then the backup."""
+        if not self._is_displaced(save):
+            yield Path(save.path)
+        if not self._history.keeps(save.path):
+            yield self._backup_path(save)
+        elif backup := self._history.backups.get(save.serial):
+            yield Path(backup)
 
     def good_copy(self, save: Saved) -> str | None:
         if not save.is_usable or self._history.is_torn(save):
             return None
-        if self._original_is_good(save):
-            return save.path
-        backup = self._history.backups.get(save.serial)
-        if not self._history.keeps(save.path):
-            backup = str(self._backup_path(save))
-        return backup if backup and self._holds(save, Path(backup)) else None
+        good = next((copy for copy in self.copies_of(save) if self._holds(save, copy)), None)
+        if good is None:
+            return None
+        return save.path if good == Path(save.path) else str(good)
 
     def newest_good(self, call: int) -> tuple[Saved, str] | None:
         copies = ((save, self.good_copy(save)) for save in self._history.candidates(call))
@@ -199,7 +235,7 @@ class CheckpointManager:
         """In the free space, beside the backups."""
         saves = (self._history.saves[serial] for serial in self._history.backups)
         sizes = (sum(size for size, _ in save.files.values()) for save in saves)
-        return shutil.disk_usage(nearest_existing(path)).free / (max(sizes, default=0) or 1)
+        return room_on_disk_bytes(path) / (max(sizes, default=0) or 1)
 
     def make_room(self, path: Path) -> None:
         """Before a save to `path`."""

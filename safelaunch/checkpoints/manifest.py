@@ -8,10 +8,12 @@ import os
 import shutil
 import zlib
 from collections.abc import Iterable, Mapping
+from itertools import filterfalse
 from pathlib import Path
 
 from safelaunch.checkpoints.layouts import distributed
 from safelaunch.checkpoints.layouts.verify import has_checkpoint_name, layout_of
+from safelaunch.host.files import is_deleted_but_open
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.sizes import MIB
 
@@ -39,7 +41,8 @@ def list_files(path: Path) -> list[str]:
     found: list[str] = []
     is_the_project = Path.cwd().is_relative_to(path)
     for folder, subfolders, names in os.walk(path):
-        found += [str(Path(folder, name).relative_to(path)) for name in names]
+        lasting = filterfalse(is_deleted_but_open, names)
+        found += [str(Path(folder, name).relative_to(path)) for name in lasting]
         subfolders[:] = [
             name
             for name in subfolders
@@ -57,6 +60,15 @@ def stamp_of(path: Path) -> Stamp | None:
         log_swallowed()
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def version_of(path: Path) -> Stamp:
+    """A stamp that holds on another machine, where a FUSE mount numbers its inodes anew.
+
+    A small file keeps its inode, which alone tells it from its copy in a backup.
+    """
+    inode, size_bytes, time_ns = stamp_of(path) or (0, 0, 0)
+    return inode if size_bytes < LINK_FROM_BYTES else 0, size_bytes, time_ns
 
 
 def stamps_in(path: Path) -> dict[str, Stamp]:

@@ -7,11 +7,11 @@ import errno
 import os
 import shutil
 from collections.abc import Collection, Iterable, Sequence
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 
 from safelaunch.checkpoints.manifest import SET_ASIDE
-from safelaunch.host.files import birth_time_s, nearest_existing
+from safelaunch.host.files import are_apart, birth_time_s, is_deleted_but_open, nearest_existing
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import SetAside
 from safelaunch.protocol.debug import log_swallowed, suppress
@@ -19,6 +19,8 @@ from safelaunch.protocol.debug import log_swallowed, suppress
 # safetensors 0.8 writes to such a file beside its target, and then renames it.
 _NATIVE_DRAFT = ".tmp??????"
 _TAG_MARK = "+"
+# Of a rename, for where the folder lies or whose it is.
+_FINAL_REFUSALS = (errno.EXDEV, errno.EBUSY, errno.EACCES)
 
 
 def _remove_if_empty(*folders: Path) -> None:
@@ -27,11 +29,29 @@ def _remove_if_empty(*folders: Path) -> None:
             folder.rmdir()
 
 
+def _rename(source: Path, target: Path) -> None:
+    """An object store renames no folder, so there its files go one by one."""
+    try:
+        os.rename(source, target)
+    except OSError as error:
+        if error.errno in _FINAL_REFUSALS or source.is_symlink() or not source.is_dir():
+            raise
+        log_swallowed()
+        target.mkdir()
+        try:
+            for name in os.listdir(source):
+                _rename(source / name, target / name)
+        except OSError:
+            _move_back(target, source)
+            raise
+        _remove_if_empty(source)
+
+
 def _move_back(source: Path, target: Path) -> None:
     """Into a place that may have been made again. Nothing is overwritten."""
     with suppress(OSError):
         if not os.path.lexists(target):
-            os.rename(source, target)
+            _rename(source, target)
         elif target.is_dir() and not source.is_symlink():
             for name in os.listdir(source):
                 _move_back(source / name, target / name)
@@ -46,10 +66,11 @@ def _move(folder: Path, names: Sequence[str], places: Sequence[Path], label: str
         try:
             for name in names:
                 (target / name).parent.mkdir(parents=True, exist_ok=True)
-                os.rename(folder / name, target / name)
+                _rename(folder / name, target / name)
         except OSError as error:  # two mounts of one device refuse a rename between them
             log_swallowed()
             failure = error
+            _remove_if_empty(*(x for x in (target / name).parents if x.is_relative_to(place)))
         else:
             return target
     raise failure
@@ -59,6 +80,7 @@ class Mover:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._history = journal.history
+        self._can_link_between: dict[tuple[Path, Path], bool] = {}
 
     def _private_name(self) -> str:
         joined = self._history.joined
@@ -69,13 +91,24 @@ class Mover:
 
     def private_folder(self, output_folder: Path) -> Path:
         """A place of this run's on the same file system as its checkpoints."""
-        run_folder = self._journal.folder
-        places = set_aside_places(output_folder, run_folder)
-        beside = [each for each in places if each.parent != run_folder]
+        kept = self._journal.folder / "kept"
         # On several nodes it must be where every node can find it.
-        if not beside or (len(beside) < len(places) and not self._history.joined):
-            return run_folder / "kept"
-        return beside[0] / (self._private_name() + self._tag())
+        places = [*[kept] * (not self._history.joined), *self.folders_beside(output_folder)]
+        return next((each for each in places if self._can_link(output_folder, each)), kept)
+
+    def folders_beside(self, output_folder: Path) -> list[Path]:
+        """Where the private folder may be, if it is not in the state folder."""
+        name = self._private_name() + self._tag()
+        return [place / name for place in _places_beside(output_folder)]
+
+    def _can_link(self, output_folder: Path, place: Path) -> bool:
+        if (key := (output_folder, place)) not in self._can_link_between:
+            home = nearest_existing(place)
+            self._can_link_between[key] = os.access(home, os.W_OK) and (
+                place.parent.parent == output_folder
+                or not are_apart(nearest_existing(output_folder), home)
+            )
+        return self._can_link_between[key]
 
     def _private_root_of(self, path: Path) -> Path | None:
         """A copy of a project shares its run's name with the original, but not the tag."""
@@ -204,7 +237,8 @@ class Mover:
         with suppress(OSError):
             if (before := self._history.outputs.get(str(folder))) is not None:
                 names = set(os.listdir(folder)) - before - {SET_ASIDE}
-                found = sorted(name for name in names if self._is_of_this_run(folder / name))
+                lasting = filterfalse(is_deleted_but_open, names)
+                found = sorted(name for name in lasting if self._is_of_this_run(folder / name))
         return found if self._history.is_in_project(folder) else []
 
     def set_aside_created(self, folder: Path, names: Collection[str], label: str) -> Path:
@@ -227,11 +261,17 @@ class Mover:
             shutil.rmtree(self._journal.folder, ignore_errors=True)
 
 
+def _places_beside(output_folder: Path) -> list[Path]:
+    """The last resort is inside it."""
+    if Path.cwd().is_relative_to(output_folder):
+        return [output_folder / SET_ASIDE]
+    return [output_folder.with_name(output_folder.name + SET_ASIDE), output_folder / SET_ASIDE]
+
+
 def set_aside_places(output_folder: Path, run_folder: Path) -> list[Path]:
-    """Where things from this folder can be moved without copying, best first."""
-    places = [run_folder / "set-aside", output_folder / SET_ASIDE]
-    if not Path.cwd().is_relative_to(output_folder):
-        places.insert(0, output_folder.with_name(output_folder.name + SET_ASIDE))
+    """Where things from this folder may be moved without copying, best first."""
+    *beside, inside = _places_beside(output_folder)
+    places = [*beside, run_folder / "set-aside", inside]
     device = nearest_existing(output_folder).stat().st_dev
     return [
         place

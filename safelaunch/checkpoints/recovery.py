@@ -152,7 +152,7 @@ class Recovery:
         changed = [name for name in present if present[name] != save.files[name]]
         damage = self._manager.damage(save, path)
         # A file that has changed and is whole is someone's work, perhaps another experiment's.
-        is_broken = damage and all(file_problem(path / name, deep=True) for name in changed)
+        is_broken = damage and all(self._is_broken(save, name) for name in changed)
         # One that only lacks files may be pruned on purpose. It moves only to uncover a good one.
         if is_broken and (changed or self._manager.newest_good(save.call)):
             names = save.written + save.added * save.was_empty
@@ -160,6 +160,10 @@ class Recovery:
                 return lines
         why = damage or first_change(path, save.files)
         return [f"{shown(save.location)} is passed over: {why}"]
+
+    def _is_broken(self, save: Saved, name: str) -> bool:
+        reading = self._manager.reading_of(save, Path(save.path), name)
+        return bool(reading.problem if reading else file_problem(Path(save.path, name), deep=True))
 
     def _home_of(self, folder: Path, is_of_files: bool) -> Path:
         """What is set aside goes beside this, where the script does not look for checkpoints."""

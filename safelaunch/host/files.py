@@ -1,11 +1,14 @@
 """What the file system knows and does beyond `os`, and how our lines name a path."""
 
 import ctypes
+import errno
 import os
+import re
+import secrets
 import struct
 from pathlib import Path
 
-from safelaunch.protocol.debug import log_swallowed
+from safelaunch.protocol.debug import log_swallowed, suppress
 
 # From statx(2).
 _AT_FDCWD = -100
@@ -16,6 +19,9 @@ _BTIME_OFFSET = 80
 
 _FALLOC_FL_KEEP_SIZE = 1  # from fallocate(2)
 _libc = ctypes.CDLL(None)
+
+# What NFS and libfuse rename a file to that is deleted while it is open.
+_DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}|\.fuse_hidden[0-9a-f]{16}")
 
 
 def birth_time_s(path: Path) -> float | None:
@@ -46,6 +52,39 @@ def read_counters(path: Path) -> dict[str, int]:
 
 def nearest_existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def is_deleted_but_open(name: str) -> bool:
+    """Such a file goes by itself, when it is closed."""
+    return bool(_DELETED_BUT_OPEN.fullmatch(name))
+
+
+def look_afresh(path: Path) -> None:
+    """NFS trusts what it knows of a file or a folder for up to a minute, unless that is opened."""
+    with suppress(OSError):
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+
+def are_apart(folder: Path, other: Path) -> bool:
+    """Whether a file can get from one to the other only as a copy.
+
+    Two bind mounts, GPFS filesets or quota projects have one device number, so a link is tried.
+    """
+    if folder == other or folder.stat().st_dev != other.stat().st_dev:
+        return folder != other
+    name = f".safelaunch-probe-{secrets.token_hex(8)}"
+    paths = folder / name, other / f"{name}.link"
+    try:
+        paths[0].touch(exist_ok=False)
+        os.link(*paths)
+    except OSError as error:
+        log_swallowed()
+        return error.errno == errno.EXDEV
+    finally:
+        for path in paths:
+            with suppress(OSError):
+                path.unlink()
+    return False
 
 
 def shown(path: Path | str) -> str:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from safelaunch.causes import Cause, Failure
+from safelaunch.checkpoints.read_back import ReadBack
 from safelaunch.errors import UsageError
 from safelaunch.failures.policy import diagnosis as symptoms
 from safelaunch.failures.policy.diagnosis import Diagnosis
@@ -159,10 +160,10 @@ class ManyNodes(NodesInAttempt):
         )
 
     def recover(
-        self, clear: Callable[[], list[str]], restore: Callable[[], list[str]]
+        self, clear: Callable[[], list[str]], read_back: ReadBack, restore: Callable[[], list[str]]
     ) -> list[str]:
         return recover_together(
-            self._journal, self._manager, self.number, clear, restore, self._agree
+            self._journal, self._manager, self.number, clear, read_back, restore, self._agree
         )
 
     def agree_on_next(self, decision: Decision, ending: Ending) -> tuple[Decision, Ending]:

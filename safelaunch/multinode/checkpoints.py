@@ -20,11 +20,14 @@ from safelaunch.checkpoints.handlers.saves import SaveHandler
 from safelaunch.checkpoints.handlers.transaction import Save
 from safelaunch.checkpoints.manager import CheckpointManager, flaw, shown_save
 from safelaunch.checkpoints.policy.saves import why_misnamed
+from safelaunch.checkpoints.read_back import ReadBack
+from safelaunch.host.files import look_afresh
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import CallEnded, DiskProbed, PassedOver, Saved
 from safelaunch.multinode.coordinator import Coordinator
 from safelaunch.multinode.policy.agreement import (
+    Doubted,
     Flag,
     Mark,
     Newest,
@@ -84,11 +87,13 @@ def marker_folder(manager: CheckpointManager, path: Path, is_private: bool) -> P
     return path.parent if is_private else manager.mover.private_folder(path.parent)
 
 
+def _marker_name(mark: Mark) -> str:
+    return MARKER_PREFIX + "_".join(map(str, mark))
+
+
 def _look_afresh(path: Path) -> None:
-    """NFS trusts what it knows of a folder for up to a minute, unless the folder is opened."""
     for folder in reversed(path.parents[:3]):
-        with suppress(OSError):
-            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+        look_afresh(folder)
 
 
 class SharedSaveHandler(SaveHandler):
@@ -136,15 +141,22 @@ class SharedSaveHandler(SaveHandler):
         earlier = [mark for mark in self._latest if mark != before]
         return not earlier or earlier[-1] not in self._unfinished
 
-    def _marker(self, mark: Mark, message: SaveBegins) -> Path:
-        folder = marker_folder(self._manager, Path(message.path), message.is_private)
-        return folder / (MARKER_PREFIX + "_".join(map(str, mark)))
+    def _sees_marker(self, mark: Mark, message: SaveBegins) -> bool:
+        """In any place that node 0 may have chosen. To choose, we would write beside its ranks."""
+        home = Path(message.path).parent
+        folders = [home] if message.is_private else self._manager.mover.folders_beside(home)
+        for marker in (folder / _marker_name(mark) for folder in folders):
+            _look_afresh(marker)
+            if marker.exists():
+                return True
+        return False
 
     def _begin(self, rank: Rank, key: tuple[int, str], message: SaveBegins) -> None:
         mark = self.mark_of(rank, message)
         super()._begin(rank, key, message)
         if self._coordinator.node == 0 and not self.is_open(mark):
-            marker, has_marker = self._marker(mark, message), False
+            folder = marker_folder(self._manager, Path(message.path), message.is_private)
+            marker, has_marker = folder / _marker_name(mark), False
             with suppress(OSError):
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
@@ -160,8 +172,7 @@ class SharedSaveHandler(SaveHandler):
         is_shared = not history.keeps(path)
         if opened and opened.has_marker:
             with suppress(OSError):  # the other nodes wait for our word
-                _look_afresh(marker := self._marker(mark, message))
-                is_shared = marker.exists()
+                is_shared = self._sees_marker(mark, message)
         if is_shared == history.keeps(path):
             self._journal.append(DiskProbed(str(path.parent), is_shared), durable=True)
         self._shares_disk[mark] = is_shared
@@ -250,7 +261,7 @@ class SharedSaveHandler(SaveHandler):
 
 
 class Agree(Protocol):
-    def __call__(self, offer: OfferT, /) -> OfferT: ...
+    def __call__(self, offer: OfferT, meanwhile: Callable[[], None] | None = None, /) -> OfferT: ...
 
 
 def _mark(save: Saved) -> Mark:
@@ -299,6 +310,7 @@ def recover_together(
     manager: CheckpointManager,
     node: int,
     clear: Callable[[], list[str]],
+    read_back: ReadBack,
     restore: Callable[[], list[str]],
     agree: Agree,
 ) -> list[str]:
@@ -307,10 +319,15 @@ def recover_together(
     if node == 0:
         remove_markers(history, manager)
     lines = clear()
-    agree(Ready())  # each node has moved its own ranks' files
+    # By now each node has moved its own ranks' files.
+    doubted = agree(Doubted.newest_of(save.mark for save in read_back.in_doubt())).marks
+    # Node 0 may read for long. After a failure of this launch's, it will have done so already.
+    is_taking_over = history.attempt_began_s < history.launches[-1].time_s
+    meanwhile = read_back.stop_if_asked if doubted and is_taking_over else None
     while True:  # each turn rules out at least one save
+        read_back.run(doubted)
         lines += restore()
-        agree(Ready())  # a shared disk is at rest before anyone judges it
+        agree(Ready(), meanwhile)  # a shared disk is at rest before anyone judges it
         found = filter(None, map(manager.newest_good, history.calls_with_saves()))
         newest = [save for save, _ in found if not save.is_adopted]
         ended = (

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.saves import SaveHandler
 from safelaunch.checkpoints.manager import CheckpointManager
+from safelaunch.checkpoints.read_back import ReadBack
 from safelaunch.failures.policy.diagnosis import Diagnosis
 from safelaunch.failures.policy.ending import Ending
 from safelaunch.failures.policy.outcome import Outcome
@@ -58,10 +59,12 @@ class Nodes:
         return outcome, own
 
     def recover(
-        self, clear: Callable[[], list[str]], restore: Callable[[], list[str]]
+        self, clear: Callable[[], list[str]], read_back: ReadBack, restore: Callable[[], list[str]]
     ) -> list[str]:
         """Afterwards each call's newest good checkpoint is the same on every node."""
-        return clear() + restore()
+        lines = clear()
+        read_back.run()
+        return lines + restore()
 
     def agree_on_next(self, decision: Decision, ending: Ending) -> tuple[Decision, Ending]:
         return decision, ending

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from safelaunch.causes import Cause
+from safelaunch.checkpoints.flush import FLUSHING
 from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
 from safelaunch.checkpoints.policy.safety import size_bytes_of
+from safelaunch.errors import best_effort
 from safelaunch.failures.policy.advice import advice
 from safelaunch.failures.policy.diagnosis import cause_of_stop
 from safelaunch.failures.policy.ending import Ending, slurm_shortfall_bytes
@@ -92,6 +94,7 @@ class Closing:
                     size = format_size(size_bytes_of(latest[0]))
                     lines.append(f"that one takes {size} of the disk, in {shown(latest[1])}")
             self._manager.release_spare_backups()
+            self._flush()
         if (leak := self._history.leak) and not any(leak in line for line in lines):
             lines.append(f"host RAM did not stay level: {leak}")
         self._journal.append(records.LaunchEnded(cause, ending.advice))
@@ -104,8 +107,19 @@ class Closing:
         ending = Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
         self._nodes.leave(ending)
         self._manager.release_spare_backups()
+        self._flush()
         self._journal.append(records.LaunchEnded(ending.cause))
         return ending
+
+    def stop_reading(self, stop_signal: int) -> Ending:
+        ending = self.stop_between_attempts(stop_signal)
+        how = "--resume" if ending.cause in DELIBERATE_ENDINGS else "the same command"
+        self._say(f"{ending.lines[0]} while the checkpoint was read: {how} goes on from there")
+        return ending
+
+    def _flush(self) -> None:
+        with best_effort(FLUSHING, self._say):
+            self._manager.flusher.finish()
 
     def give_up(self, ending: Ending) -> Ending:
         """Another node's ranks may still be writing, so the files wait for the next launch."""
@@ -114,6 +128,7 @@ class Closing:
             journal.append(
                 records.AttemptEnded(ending.cause, history.adjustments, history.adjustments)
             )
+        self._flush()
         journal.append(records.LaunchEnded(ending.cause))
         can_continue = (
             ending.cause in (Cause.NODE_LOST, Cause.TERMINATED) and not history.passive_reason

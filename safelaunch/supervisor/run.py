@@ -10,6 +10,7 @@ from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
 from safelaunch.checkpoints.outputs import Outputs
 from safelaunch.checkpoints.policy import loops
 from safelaunch.checkpoints.policy.loops import Copy
+from safelaunch.checkpoints.read_back import ReadBack, ReadingStopped
 from safelaunch.checkpoints.recovery import Recovery
 from safelaunch.checkpoints.unseen import record_unseen_saves
 from safelaunch.errors import EXIT_USAGE
@@ -85,6 +86,7 @@ class Supervisor:
             say,
         )
         self._closing = Closing(settings, journal, manager, containment, nodes, say, report)
+        self._read_back = ReadBack(journal, manager, signals.wait_for_stop, say)
         self._has_moved_leftovers = False
         self._first_progress = history.progress()
         self._estimated = planner.estimated_bytes_by_phase
@@ -96,6 +98,9 @@ class Supervisor:
         except LaunchOverError as error:
             log_swallowed()
             ending = self._closing.give_up(error.ending)
+        except ReadingStopped as stop:
+            log_swallowed()
+            ending = self._closing.stop_reading(stop.stop_signal)
         has_progressed = self._history.progress() > self._first_progress
         is_resumable = not self._history.passive_reason
         return replace(ending, has_progressed=has_progressed, is_resumable=is_resumable)
@@ -164,7 +169,7 @@ class Supervisor:
             reason = "on several nodes, we cannot judge saves by --checkpoint-dir alone"
             self._nodes.go_passive(reason)
         recovery = Recovery(self._journal, self._manager)
-        return self._nodes.recover(recovery.clear_torn, recovery.restore)
+        return self._nodes.recover(recovery.clear_torn, self._read_back, recovery.restore)
 
     def _prepare_retry(self, cause: str, delay_s: float) -> int | None:
         """Returns a signal that has told us to stop instead."""
@@ -180,7 +185,8 @@ class Supervisor:
     def _take_over(self) -> None:
         """Tidy up after an earlier launch, whose supervisor may have been killed."""
         if not self._history.attempts:
-            self._nodes.recover(list, list)  # another node may have begun an attempt
+            # Another node may have begun an attempt.
+            self._nodes.recover(list, self._read_back, list)
             return
         self._manager.forget_deleted_folders()
         lines = self._recover()

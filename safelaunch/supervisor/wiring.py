@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safelaunch.causes import MEMORY_CAUSES
+from safelaunch.checkpoints.flush import FLUSHING
 from safelaunch.checkpoints.handlers.call_ends import CallEndHandler
 from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.emergency import EmergencySave
@@ -230,6 +231,7 @@ def build_attempt(
         Duty("a look for a hang", lambda *_: find_hang(hangs, registry)),
         Duty("news from outside the job", lambda _, stop: find_other_nodes_wish(nodes, stop)),
         Duty(SAFETY_FEATURE, partial(make_safety_saves, safety)),
+        Duty(FLUSHING, lambda *_: manager.flusher.tick()),
         Duty("a look at the loop's end", lambda *_: ours.tick()),
         Duty("a look at the loads", lambda now_s, _: loads.tick(now_s), outlasts_job=True),
         Duty("the journal's heartbeat", lambda *_: journal.beat(), outlasts_job=True),

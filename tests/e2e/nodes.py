@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -23,13 +24,15 @@ def undisturbed_weights(calls=1):
         return undisturbed(Path(folder), training(calls), ranks=2)["weights"]
 
 
-def start_node(node, nodes, folder, job, ports, flags=(), env=None, **options):
+def start_node(node, nodes, folder, job, ports, flags=(), env=None, prefix=(), **options):
     """One rank under its own supervisor. A launcher between them would only add seconds."""
     place = {"RANK": node, "WORLD_SIZE": nodes, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": ports[0]}
     args = ["--launcher=none", f"--peer-port={ports[1]}", *flags, "python", *job]
     env = place | SECRET | (env or {})
-    return harness.start_safelaunch(args, made(folder), env=env, **options)
+    python = options.get("python") or sys.executable
+    command = [*prefix, python, "-m", "safelaunch", *args]
+    return harness.Running(command, made(folder), env=env, **options)
 
 
 def free_ports():

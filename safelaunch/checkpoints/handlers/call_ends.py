@@ -1,6 +1,5 @@
 """Journals how each `Trainer.train()` call ended, so that a retry need not train it again."""
 
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -9,10 +8,10 @@ from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.guard import Peers
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.policy.calls import can_save_end_state
-from safelaunch.host.files import nearest_existing
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import CallEnded
 from safelaunch.protocol import Message, Proceed
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.training import EndPlan, TrainEnded, TrainEnding
 from safelaunch.ranks.server import Rank
 
@@ -66,7 +65,7 @@ class CallEndHandler:
             rank_can=message.can_save,
             died_saving_it=any(each.is_private for each in self._history.unfinished.values()),
             state_bytes=message.state_bytes,
-            free_disk_bytes=shutil.disk_usage(nearest_existing(self._private_folder(call))).free,
+            free_disk_bytes=room_on_disk_bytes(self._private_folder(call)),
         )
         return can, call > 0 or self._is_wanted()
 

@@ -1,18 +1,18 @@
 """Has all ranks save at one step and wait there, so that the attempt can end with no step lost."""
 
-import shutil
 import time
 from collections.abc import Callable
 
 from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.guard import Peers
 from safelaunch.checkpoints.manager import CheckpointManager
-from safelaunch.host.files import nearest_existing, shown
+from safelaunch.host.files import shown
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import LOOP_CALL
 from safelaunch.protocol import Message, Proceed
 from safelaunch.protocol.debug import suppress
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.emergency import AtTarget, CanSave, EmergencyPlan, MayStop
 from safelaunch.protocol.loops import CannotSave
 from safelaunch.ranks.registry import RankRegistry
@@ -121,7 +121,7 @@ class EmergencySave:
         folder = (
             self._manager.mover.private_folder(output_folder) / f"rescue-{self._history.attempts}"
         )
-        free_bytes = shutil.disk_usage(nearest_existing(folder)).free
+        free_bytes = room_on_disk_bytes(folder)
         if self.can_save and free_bytes < self.can_save.state_bytes:
             self._say(
                 f"cannot save now: that takes about {format_size(self.can_save.state_bytes)}, "

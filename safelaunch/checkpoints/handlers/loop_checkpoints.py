@@ -1,6 +1,5 @@
 """Our own checkpoints of a hand-written loop: where a training's end goes, and the resume."""
 
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from typing import NoReturn
@@ -12,11 +11,12 @@ from safelaunch.checkpoints.manager import CheckpointManager, shown_save
 from safelaunch.checkpoints.policy.calls import can_save_end_state
 from safelaunch.checkpoints.policy.loops import Copy, changes_since
 from safelaunch.errors import DifferentJobError
-from safelaunch.host.files import nearest_existing, shown
+from safelaunch.host.files import shown
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import LOOP_CALL, CallBegan, call_of_training
 from safelaunch.protocol import Message, Proceed
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.emergency import EmergencyPlan
 from safelaunch.protocol.loops import LoopEnds, LoopGivesWay, LoopMisfits, LoopResumes
 from safelaunch.protocol.training import StateRestored
@@ -142,7 +142,7 @@ class LoopCheckpointHandler:
             rank_can=are_together and message.training not in self._declined,
             died_saving_it=any(each.is_private for each in self._history.unfinished.values()),
             state_bytes=message.state_bytes,
-            free_disk_bytes=shutil.disk_usage(nearest_existing(folder)).free,
+            free_disk_bytes=room_on_disk_bytes(folder),
         )
 
         def answer(all_can: bool) -> None:

@@ -5,7 +5,6 @@ and go on only once all have ended, so that one which fails leaves no other in a
 """
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,11 +18,11 @@ from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.policy import safety
 from safelaunch.checkpoints.policy.safety import Exposure, size_bytes_of
 from safelaunch.host import processes
-from safelaunch.host.files import nearest_existing
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import LOOP_CALL, Saved
 from safelaunch.memory.watchdog import Watchdog
 from safelaunch.protocol import Message, Phase, Proceed
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.emergency import CanSave
 from safelaunch.protocol.safety import (
     SAFETY_FEATURE,
@@ -278,7 +277,7 @@ class SafetySaves:
             size_bytes_of(self._newest(call, is_ours=True), can_save.state_bytes),
             size_bytes_of(scripts, can_save.state_bytes),
         )
-        free_bytes = shutil.disk_usage(nearest_existing(self._folder(current, call))).free
+        free_bytes = room_on_disk_bytes(self._folder(current, call))
         if doubt and self._must_be_exact(call):
             self._switch_off(doubt)
         elif free_bytes < needed_bytes:
@@ -354,7 +353,7 @@ class SafetySaves:
         ours, scripts = self._newest(call, is_ours=True), self._newest(call, is_ours=False)
         if not (ours and scripts and self._script_can_resume(call) and Path(ours.path).exists()):
             return
-        free_bytes = shutil.disk_usage(nearest_existing(path)).free
+        free_bytes = room_on_disk_bytes(path)
         may_lack = self.has_failed or free_bytes < safety.disk_bytes_needed(size_bytes_of(scripts))
         if may_lack and self.manager.good_copy(scripts):
             self.journal.append(replace(ours, is_export=True), durable=True)

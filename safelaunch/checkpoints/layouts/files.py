@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from safelaunch.checkpoints.layouts.outline import LEGACY_MAGIC, read_bare
+from safelaunch.host.files import look_afresh
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.sizes import MIB
 
@@ -121,6 +122,7 @@ def file_problem(
     `deep` reads every byte, and checks the checksums that the format has. `pieces` are for a
     file that has no structure of its own.
     """
+    look_afresh(path)
     try:
         size_bytes = path.stat().st_size
         if size_bytes == 0:

@@ -161,13 +161,17 @@ def problem_of(
     return None
 
 
-def needed_names(folder: Path) -> set[str]:
+def needed_files(folder: Path) -> list[Indexed]:
     """What a resume would read, if we know the layout."""
     if layout := layout_of(folder):
         with suppress(IncompleteError):
             ranks = Ranks(ranks_of(folder), any_weights=True)
-            return {file.name for file in _files_to_check(folder, layout, ranks, deep=True)}
-    return set()
+            return _files_to_check(folder, layout, ranks, deep=True)
+    return []
+
+
+def needed_names(folder: Path) -> set[str]:
+    return {file.name for file in needed_files(folder)}
 
 
 def has_unknown_layout(folder: Path) -> bool:

@@ -35,6 +35,8 @@ class History:
         self.unfinished: dict[str, records.SaveBegan] = {}
         self.displaced: set[int] = set()  # saves whose folder was written over, or moved
         self.backups: dict[int, str] = {}
+        self.flushed: set[int] = set()
+        self.read_back: dict[tuple[int, str, tuple[int, ...]], records.FileReadBack] = {}
         self.script_amends_saves = False
         self.had_room = False
         self.latest_torn: records.SetAside | None = None
@@ -64,6 +66,7 @@ class History:
                 self.outcome, self.advice = None, ()
                 self.unloadable.clear()
                 self._passed_over.clear()
+                self.read_back = {x: y for x, y in self.read_back.items() if not y.problem}
             case records.Relocated():
                 self.relocated = record
             case records.DataFingerprinted():
@@ -139,6 +142,10 @@ class History:
             case records.Compacted():
                 self.displaced = set(record.displaced)
                 self.script_amends_saves = record.script_amends_saves
+            case records.Flushed():
+                self.flushed.add(record.serial)
+            case records.FileReadBack():
+                self.read_back[record.serial, record.name, record.version] = record
             case records.HadRoom():
                 self.had_room = True
             case records.PutBack():
@@ -155,6 +162,8 @@ class History:
     def _apply_save(self, save: Saved) -> None:
         earlier = self.saves.get(save.serial)
         if earlier:
+            if earlier.files != save.files:
+                self.flushed.discard(save.serial)
             names = earlier.files.keys() ^ save.files.keys()
             self.script_amends_saves |= any(STATE_FILE_PREFIX not in name for name in names) or (
                 not save.written and earlier.files != save.files

@@ -244,6 +244,21 @@ class Kept(Record, tag="kept", frozen=True):
     backup: str | None = field(name="twin")  # None: released
 
 
+class Flushed(Record, tag="flushed", frozen=True):
+    """What this node held of the save has reached the disk."""
+
+    serial: int
+
+
+class FileReadBack(Record, tag="file_read_back", frozen=True):
+    """A file of a save that was not flushed has been read in full, under another boot."""
+
+    serial: int
+    name: str
+    version: tuple[int, int, int]
+    problem: str | None = None  # it holds until the next launch, since a disk's error may pass
+
+
 class HadRoom(Record, tag="had_room", frozen=True):
     """The disk has had room for a save beside the last one's backup."""
 

@@ -15,7 +15,9 @@ _MOST_SAMPLES = 1500
 _RESTATED = (
     records.CallEnded,
     records.Compacted,
+    records.FileReadBack,
     records.FileWritten,
+    records.Flushed,
     records.Kept,
     records.PutBack,
     records.SaveBegan,
@@ -101,6 +103,8 @@ def compacted(past: Sequence[Record], on_disk: Collection[str]) -> list[Record]:
         *history.unfinished.values(),
         *(write for writes in history.writes.values() for write in writes.values()),
         *(records.Kept(serial, backup) for serial, backup in history.backups.items()),
+        *map(records.Flushed, sorted(history.flushed & serials)),
+        *(each for each in history.read_back.values() if each.serial in serials),
         records.Compacted(sorted(history.displaced & serials), history.script_amends_saves, None),
     ]
 

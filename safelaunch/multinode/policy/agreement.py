@@ -6,7 +6,7 @@ command or setting is sent: each node finds those in its own journal and setting
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Meta, Struct
@@ -20,6 +20,7 @@ from safelaunch.protocol.process import FEATURE_OFF_PREFIX
 from safelaunch.remedies.table import REMEDIES, merged
 
 _MOST_CHARACTERS = 4000
+_MOST_DOUBTED = 1000
 _CAUSES = frozenset(value for name, value in vars(Cause).items() if name.isupper())
 _REMEDY_NAMES = frozenset(row.name for row in REMEDIES)
 # Whatever else went wrong on another node, these say what the user or Slurm wants.
@@ -114,6 +115,20 @@ class Start(Offer, frozen=True):
     def combine(cls, offers: Sequence["Start"]) -> "Start":
         adjustments = functools.reduce(merged, (each.adjustments for each in offers))
         return cls(max(each.attempt for each in offers), adjustments)
+
+
+class Doubted(Offer, frozen=True):
+    """The saves of which some node's part may not have reached the disk."""
+
+    marks: Annotated[frozenset[Mark], Meta(max_length=_MOST_DOUBTED)]
+
+    @classmethod
+    def combine(cls, offers: Sequence["Doubted"]) -> "Doubted":
+        return cls.newest_of(mark for each in offers for mark in each.marks)
+
+    @classmethod
+    def newest_of(cls, marks: Iterable[Mark]) -> "Doubted":
+        return cls(frozenset(sorted(set(marks))[-_MOST_DOUBTED:]))
 
 
 class Newest(Offer, frozen=True):
@@ -300,6 +315,7 @@ class Post(Struct, frozen=True, array_like=True):
     topic: Topic
     offer: (
         Boundary
+        | Doubted
         | Ended
         | First
         | Flag

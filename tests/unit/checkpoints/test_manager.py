@@ -16,6 +16,7 @@ from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import AttemptBegan, AttemptEnded
 from safelaunch.protocol.files import FileWrite
 from safelaunch.protocol.training import SaveBegins, SaveEnded, SaveSealed
+from safelaunch.sizes import GIB
 from tests.unit.fake_checkpoints import SAVE_STATE, TRAINER, write_checkpoint, write_file
 
 RANKS = [SimpleNamespace(number=number, world_size=2, answer=lambda _: None) for number in (0, 1)]
@@ -124,7 +125,7 @@ def test_without_hard_links_it_says_so_and_still_resumes(run, monkeypatch):
 
 
 def test_on_a_disk_with_room_for_one_the_backup_makes_room_for_the_next_save(run, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000, total=GIB))
     old = run.save(4)
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 1
@@ -133,14 +134,14 @@ def test_on_a_disk_with_room_for_one_the_backup_makes_room_for_the_next_save(run
 
 def test_on_a_disk_that_something_else_has_filled_the_backup_stays(run, monkeypatch):
     old = run.save(4)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000, total=GIB))
     run.save(8, finishing_ranks=[])
     shutil.rmtree(old)
     assert run.resume_point() == old
 
 
 def test_the_backup_stays_if_the_save_would_not_fit_without_it_either(run, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100, total=GIB))
     old = run.save(4)
     run.save(8, finishing_ranks=[])
     assert (old / "model.safetensors").stat().st_nlink == 2

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import shutil
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -17,6 +17,7 @@ from safelaunch.agent.state.encoding import Origin, UnrebuildableError
 from safelaunch.agent.state.file import Part
 from safelaunch.agent.state.slots import shown
 from safelaunch.protocol.debug import suppress
+from safelaunch.protocol.disk import room_on_disk_bytes
 
 _LEAST_ROOM_BYTES = 1 << 20  # beyond that, a checkpoint of the script's own must still fit
 
@@ -99,7 +100,7 @@ class StateSaver:
         self, path: str, found: Differences, facts: dict[str, Any], parts: dict[str, Part]
     ) -> None:
         ranks_here = link.rank_info.local_world_size if link.rank_info else 1
-        free_bytes = shutil.disk_usage(os.path.dirname(path)).free
+        free_bytes = room_on_disk_bytes(Path(path))
         room_bytes = (free_bytes - state_bytes(self._trainer.model)) // ranks_here
         leave_out(found.changes, max(room_bytes, _LEAST_ROOM_BYTES), Loss.NO_ROOM)
         facts |= {
