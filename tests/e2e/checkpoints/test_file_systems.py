@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import uuid
 
 import pytest
 
@@ -24,14 +23,10 @@ from tests.e2e.support import (
     with_faults,
 )
 from tests.rigs.file_system import bytes_read, noting_reads, object_store
+from tests.rigs.machines import machine
 
+ELSEWHERE = machine("elsewhere")
 SAFELAUNCH = [sys.executable, "-m", "safelaunch"]
-
-
-def on_another_machine(tmp_path, *command):
-    """Only the harness's own temporary folder and cgroup keep its sweep from other jobs."""
-    (boot_id := tmp_path / str(uuid.uuid4())).write_text(f"{boot_id.name}\n")
-    return in_private_mounts(f"mount --bind {boot_id} /proc/sys/kernel/random/boot_id", *command)
 
 
 def size_of(folder):
@@ -43,7 +38,7 @@ def test_after_a_clean_stop_another_machine_reads_under_a_hundredth(tmp_path, cg
     stopped = loops.launch(folder, typed, env=env | {"STOPS": 4, "EPOCHS": 1})
     assert "stopped by SIGTERM, after all ranks saved step 4" in stopped.said
     size_bytes = size_of(next(folder.glob(".safelaunch/runs/*/kept/rescue-*")))
-    command = on_another_machine(tmp_path, *SAFELAUNCH, *loops.our_words(typed))
+    command = [*ELSEWHERE, *SAFELAUNCH, *loops.our_words(typed)]
     env |= {"STOPS": 4, "EPOCHS": 1} | noting_reads(folder, log := tmp_path / "reads")
     job = harness.Running(command, folder, env=env)
     assert "resumes after step 4: exact" in job.finish().ok().said
@@ -83,10 +78,12 @@ def stand_in(folder, at_step_5):
 
 def test_after_a_lost_machine_it_is_read_once_and_that_can_be_stopped(tmp_path, cgroups):
     words = stand_in(folder := tmp_path / "job", LOSE_MACHINE)
-    assert harness.safelaunch(words, folder).status == -signal.SIGKILL
+    lost = [sys.executable, harness.JOBS / "on_shared_disk.py", *words]  # or we would wait 15 s
+    run = harness.Running(lost, folder, env={"TEST_BEAT_EVERY_S": 0.2}).finish()
+    assert run.status == -signal.SIGKILL
     (stall := tmp_path / "stall").touch()
     env = noting_reads(folder, log := tmp_path / "reads") | {"RIG_STALL": stall}
-    first = harness.Running(on_another_machine(tmp_path, *SAFELAUNCH, *words), folder, env=env)
+    first = harness.Running([*ELSEWHERE, *SAFELAUNCH, *words], folder, env=env)
     wait_until_said(first, "reading 12 MiB of out/step_4: the machine that saved it may have")
     first.process.terminate()
     stall.unlink()
@@ -97,7 +94,7 @@ def test_after_a_lost_machine_it_is_read_once_and_that_can_be_stopped(tmp_path, 
     with open(folder / "out/step_4/random_states_0.pkl", "r+b") as file:
         file.seek(100_000)  # between two samples
         file.write(bytes(4096))
-    second = harness.Running(on_another_machine(tmp_path, *SAFELAUNCH, *words), folder, env=env)
+    second = harness.Running([*ELSEWHERE, *SAFELAUNCH, *words], folder, env=env)
     run = second.finish()
     assert run.status == 0, run.stderr
     assert "out/step_4 is damaged (random_states_0.pkl fails its checksum): moved to" in run.said
@@ -116,7 +113,7 @@ def test_two_nodes_on_other_machines_read_a_shared_checkpoint_once(tmp_path, cgr
     assert [run.status for run in nodes.finish(first)] == [75, -9]
     size_bytes = (folder / "out/checkpoint-4/optimizer.pt").stat().st_size
     env, ports = noting_reads(folder, log := tmp_path / "reads"), nodes.free_ports()
-    prefixes = [], on_another_machine(tmp_path)
+    prefixes = [], ELSEWHERE
     second = [
         nodes.start_node(n, 2, folder, job, ports, env=env, prefix=prefixes[n]) for n in (0, 1)
     ]
