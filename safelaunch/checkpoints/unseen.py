@@ -98,9 +98,8 @@ def record_unseen_saves(journal: Journal, folder: Path) -> None:
         if not is_known and _is_whole(path, previous):
             step = step_of(path) or (previous.step + 1 if previous else 0)
             traits = (Trait.OWN_RESUME_CODE, Trait.UNSEEN_SAVE)
-            serial = history.next_serial
+            # That attempt's machine may be gone, with some of what it wrote.
+            serial, boot = history.next_serial, history.begun[-1].boot_id or boot_id()
             journal.append(
-                Saved(
-                    serial, str(path), LOOP_CALL, step, None, files, boot_id(), True, traits=traits
-                )
+                Saved(serial, str(path), LOOP_CALL, step, None, files, boot, True, traits=traits)
             )

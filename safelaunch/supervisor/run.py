@@ -18,6 +18,7 @@ from safelaunch.failures.policy.ending import Ending, LaunchOverError, ending_of
 from safelaunch.failures.policy.outcome import Outcome
 from safelaunch.failures.policy.retry import OUTAGE_CAUSES, Decision, for_a_new_launch
 from safelaunch.failures.retrier import Retrier
+from safelaunch.host.processes import boot_id
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints, with_resume_flag
 from safelaunch.job.script_hints import config_digests
@@ -240,7 +241,9 @@ class Supervisor:
             config_digests(self._hints.config_files),
         )
         self._journal.append(
-            records.AttemptBegan(adjustments, changes, checkpoint, number, first_step, configs)
+            records.AttemptBegan(
+                adjustments, changes, checkpoint, number, first_step, configs, boot_id()
+            )
         )
         script_args = list(self._command.script_args)
         if handed:

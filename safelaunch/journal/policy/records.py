@@ -56,6 +56,7 @@ class AttemptBegan(Record, tag="attempt_began", frozen=True):
     number: int = 0  # 0: one more than the last
     first_step: int | None = None  # that of the checkpoint
     config_files: dict[str, str] = {}  # the digest of each that the command names
+    boot_id: str = ""
 
 
 class AttemptEnded(Record, tag="attempt_ended", frozen=True):

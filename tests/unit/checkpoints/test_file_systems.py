@@ -14,8 +14,9 @@ import pytest
 from safelaunch.checkpoints import flush, manager, read_back
 from safelaunch.checkpoints.layouts.files import file_problem
 from safelaunch.checkpoints.read_back import ReadBack, ReadingStopped
+from safelaunch.checkpoints.unseen import record_unseen_saves
 from safelaunch.journal.file import read_records
-from safelaunch.journal.policy.records import Joined, Launched, OutputSeen
+from safelaunch.journal.policy.records import AttemptBegan, Joined, Launched, OutputSeen
 from safelaunch.journal.policy.rewriting import compacted
 from safelaunch.multinode.policy.agreement import Doubted
 from safelaunch.protocol.disk import room_on_disk_bytes
@@ -107,6 +108,13 @@ def test_a_reading_that_was_stopped_goes_on_where_it_was(run, relaunch):
     with pytest.raises(ReadingStopped):
         relaunch(stop_at="rng_state_1.pth")
     assert relaunch()[0] == ["rng_state_1.pth", "scheduler.pt", "trainer_state.json"]
+
+
+def test_a_save_that_is_only_found_after_a_lost_machine_is_read_too(run, relaunch):
+    run.journal.append(AttemptBegan({}, [], None, boot_id="the lost one's"))
+    write_file(run.out / "step_4/state.pt")
+    record_unseen_saves(run.journal, run.out)
+    assert relaunch(boot=None)[0] == ["state.pt"]
 
 
 def test_a_long_reading_shows_its_progress_ever_less_often(monkeypatch):
