@@ -52,6 +52,13 @@ def test_format_1_opens_whole_with_a_leak_and_advice():
     assert history.advice[0] == f"stop the growth: {history.leak}"
 
 
+def test_format_1_opens_whole_with_a_flushed_save_and_one_that_was_read():
+    found, damaged_lines = parse(FORMAT_1.with_name("journal-format-1-flushed.jsonl").read_bytes())
+    history = History(found)
+    assert (damaged_lines, history.flushed, history.begun[0].boot_id) == (0, {1}, "first")
+    assert [each.problem for each in history.read_back.values()] == [None, "fails its checksum"]
+
+
 def test_every_kind_of_record_has_a_fixture():
     fixtures = FORMAT_1.parent.glob("journal-*.jsonl")
     kinds = {type(record) for path in fixtures for record in parse(path.read_bytes())[0]}
