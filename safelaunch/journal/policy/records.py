@@ -56,6 +56,7 @@ class AttemptBegan(Record, tag="attempt_began", frozen=True):
     number: int = 0  # 0: one more than the last
     first_step: int | None = None  # that of the checkpoint
     config_files: dict[str, str] = {}  # the digest of each that the command names
+    boot_id: str = ""
 
 
 class AttemptEnded(Record, tag="attempt_ended", frozen=True):
@@ -243,6 +244,21 @@ class Saved(Record, tag="saved", frozen=True):
 class Kept(Record, tag="kept", frozen=True):
     serial: int
     backup: str | None = field(name="twin")  # None: released
+
+
+class Flushed(Record, tag="flushed", frozen=True):
+    """What this node held of the save has reached the disk."""
+
+    serial: int
+
+
+class FileReadBack(Record, tag="file_read_back", frozen=True):
+    """A file of a save that was not flushed has been read in full, under another boot."""
+
+    serial: int
+    name: str
+    version: tuple[int, int, int]
+    problem: str | None = None  # it holds until the next launch, since a disk's error may pass
 
 
 class HadRoom(Record, tag="had_room", frozen=True):
