@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from safelaunch.host.files import read_text
+from safelaunch.host.policy import Mount, mount_holding, parse_mounts
+
 MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs"})
 # Anything else may be remote, where locks are unreliable and a page fault crosses the network.
 DISK_FILE_SYSTEMS = frozenset(
@@ -10,14 +13,14 @@ DISK_FILE_SYSTEMS = frozenset(
 _LOCAL_FILE_SYSTEMS = MEMORY_FILE_SYSTEMS | DISK_FILE_SYSTEMS | {"cgroup", "cgroup2"}
 
 
+def read_mounts() -> list[Mount]:
+    return parse_mounts(read_text(Path("/proc/self/mountinfo")))
+
+
 def file_system_of(path: Path) -> str:
     """The path must be absolute, with no symbolic link in it."""
-    import psutil
-
-    # Reversed, because a later mount hides an earlier one at the same point.
-    mounts = reversed(psutil.disk_partitions(all=True))
-    above = [mount for mount in mounts if path.is_relative_to(mount.mountpoint)]
-    return max(above, key=lambda mount: len(mount.mountpoint)).fstype if above else "unknown"
+    mount = mount_holding(path, read_mounts())
+    return mount.kind if mount else "unknown"
 
 
 def is_local(path: Path) -> bool:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from safelaunch.host.files import read_text
-from safelaunch.host.policy import parse_mounts, pod_storage
+from safelaunch.host.mounts import read_mounts
+from safelaunch.host.policy import pod_storage
 
 
 def is_in_a_pod(environ: Mapping[str, str]) -> bool:
@@ -14,7 +14,7 @@ def is_in_a_pod(environ: Mapping[str, str]) -> bool:
 
 def lost_with_the_pod(folders: Mapping[str, Path]) -> list[str]:
     """A phrase for each of these, given by what it holds, that a new pod would not have."""
-    mounts = parse_mounts(read_text(Path("/proc/self/mountinfo")))
+    mounts = read_mounts()
     return [
         f"{contents} in {folder.absolute()}, which is {storage}"
         for contents, folder in folders.items()

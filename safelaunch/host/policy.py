@@ -108,10 +108,15 @@ def parse_mounts(mountinfo: str) -> list[Mount]:
     return mounts
 
 
+def mount_holding(path: PurePath, mounts: Sequence[Mount]) -> Mount | None:
+    """A later mount hides an earlier one at the same point."""
+    above = (each for each in reversed(mounts) if path.is_relative_to(each.point))
+    return max(above, key=lambda each: len(each.point), default=None)
+
+
 def pod_storage(folder: PurePath, mounts: Sequence[Mount]) -> str | None:
     """Where a folder lies, if that goes with its pod."""
-    above = (each for each in reversed(mounts) if folder.is_relative_to(each.point))
-    mount = max(above, key=lambda each: len(each.point), default=None)  # the latest, of equals
+    mount = mount_holding(folder, mounts)
     if mount is None or mount.point == "/":
         return "on the container's own file system"
     if mount.kind in ("tmpfs", "ramfs"):

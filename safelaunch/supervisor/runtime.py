@@ -61,7 +61,10 @@ def _noted(folder: Path, kind: str) -> Path | None:
 
 def release_build_locks(runtime_folder: Path) -> None:
     """Those that the job held when it died. Call this only once none of its processes is left."""
-    for link in runtime_folder.glob(f"{BUILD_LOCK_PREFIX}*"):
+    links = []
+    with suppress(OSError):  # a janitor may be removing the folder
+        links = list(runtime_folder.glob(f"{BUILD_LOCK_PREFIX}*"))
+    for link in links:
         with suppress(OSError):
             lock = link.readlink()
             link.unlink()
@@ -91,7 +94,8 @@ def sweep() -> None:
             remove_cgroup(group)
         merge_if_idle(home)
     for folder in abandoned(temp_folder(), _NAME_PATTERN):
-        _clear(folder)
+        with suppress(OSError):  # what others left must not end this launch
+            _clear(folder)
 
 
 class Runtime:
