@@ -13,10 +13,16 @@ PINS_llamafactory := llamafactory==0.9.5
 # PyPI's torchvision needs the torch that it was built with.
 PINS_diffusers := torch==2.14.1 torchvision==0.29.1 datasets==5.2.0 diffusers==0.43.0 tensorboard
 TRAINERS := $(foreach name,examples no-trainer axolotl llamafactory,.venv-$(name)/has-trainer)
+# For `make test-gpu`, which installs nothing. A GPU machine may lack only these of our dependencies.
+DEVICE ?= cuda
+GPU_WORKERS ?= 8
+GPU_PYTHON_VERSION ?= 3.12
+GPU_PLATFORMS ?= manylinux2014_x86_64 manylinux_2_28_x86_64
+WHEELS := build/wheels
 
 export SAFELAUNCH_TEST_OLD_PYTHON := $(CURDIR)/.venv-old/bin/python
 
-.PHONY: demo test test-all test-fast soak trainers lint bench
+.PHONY: demo test test-all test-fast test-gpu gpu-wheels soak trainers lint bench
 
 demo: .venv/has-demo
 	$(BIN)/python demo/story.py
@@ -29,6 +35,21 @@ test-all: .venv/has-test .venv-old/has-old-stack
 
 test-fast: .venv/has-test
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal tests/unit --ignore tests/unit/memory/test_watchdog.py
+
+test-gpu: export SAFELAUNCH_TEST_DEVICE := $(DEVICE)
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	rm -rf build/site
+	for wheel in $(wildcard $(WHEELS)/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site || exit; done
+	@$(PYTHON) -c 'import cgroupspy, hjson, msgspec' || { echo 'bring $(WHEELS) from `make gpu-wheels`'; exit 1; }
+	@$(PYTHON) -c 'import torch; torch.ones(1, device="$(DEVICE)")' || { echo 'DEVICE=cpu needs no GPU'; exit 1; }
+	$(PYTHON) -m pytest --numprocesses $(GPU_WORKERS) --dist worksteal --durations 10 --verbose -ra tests/gpu
+
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) cgroupspy hjson
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
+		--python-version $(GPU_PYTHON_VERSION) $(addprefix --platform=,$(GPU_PLATFORMS)) msgspec
 
 soak: .venv/has-test
 	$(BIN)/python -m tests.soak

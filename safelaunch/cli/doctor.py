@@ -54,15 +54,21 @@ def _patch_table(patches: Sequence[PatchFit]) -> Iterator[str]:
 def show_doctor(argv: Sequence[str]) -> int:
     parser = Parser("doctor", "Say what this machine allows a job.", reads_journals=False)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
-        "--quick", action="store_true", help="leave out the hooks, and their imports"
-    )
+    depth = parser.add_mutually_exclusive_group()
+    about = "leave out the hooks, and their imports"
+    depth.add_argument("--quick", action="store_true", help=about)
+    about = "kill and resume small real jobs, on this machine's devices and in this folder"
+    depth.add_argument("--self-test", "--self_test", action="store_true", help=about)
     arguments = parser.parse_args(argv)
     if sys.platform != "linux":
         raise UsageError("off Linux there is nothing to examine: jobs pass straight through")
+    settings = settings_of(arguments)
+    if arguments.self_test:
+        from safelaunch.cli.self_test import show_self_test
+
+        return show_self_test(as_json=arguments.json)
     from safelaunch.doctor.survey import survey
 
-    settings = settings_of(arguments)
     try:
         machine = survey(settings, os.environ, with_hooks=not arguments.quick)
     except OSError as error:

@@ -73,7 +73,7 @@ def rows(count, seed=0):
 def weights_digest(model):
     digest = hashlib.sha256()
     for _, weight in sorted(model.state_dict().items()):
-        digest.update(weight.detach().float().numpy().tobytes())
+        digest.update(weight.detach().float().cpu().numpy().tobytes())
     return digest.hexdigest()
 
 

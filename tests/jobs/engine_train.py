@@ -165,7 +165,8 @@ def with_trainer(job):
         trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
     trainer.save_model(str(job.output / "final"))
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return trainer.model_wrapped, {"loss": losses[-1], "sharded_at_load": was_sharded}
+    result = {"loss": losses[-1], "sharded_at_load": was_sharded, "device": arguments.device.type}
+    return trainer.model_wrapped, result
 
 
 def with_loop(job):
@@ -247,7 +248,8 @@ def train(job):
 def main():
     parts = groupby(sys.argv[1:], key=lambda word: word == "+")
     jobs = [parser.parse_args(list(words)) for is_plus, words in parts if not is_plus]
-    engine_stand_ins.start_on_cpu(jobs[0].engine)
+    if all(job.arguments.get("use_cpu", True) for job in jobs):
+        engine_stand_ins.start_on_cpu(jobs[0].engine)
     gc.freeze()
     gc.set_threshold(700)  # as in any script, now that the imports are over
     for job in jobs:

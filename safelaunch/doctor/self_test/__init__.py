@@ -1,0 +1,1 @@
+"""`doctor --self-test`: small real jobs, disturbed and resumed on this machine."""

@@ -1,0 +1,103 @@
+"""`safelaunch doctor --self-test` where it must not pass. tests/gpu has the run that does."""
+
+import os
+import re
+import signal
+
+import pytest
+
+from safelaunch.doctor.self_test.cases import run_cases
+from safelaunch.doctor.self_test.policy import JOBS, Outcome
+from safelaunch.doctor.self_test.setup import Setup
+from safelaunch.doctor.self_test.workspace import open_workspace
+from safelaunch.sizes import MIB
+from tests import harness
+from tests.e2e.support import made
+
+HIDE_TRANSFORMERS = """
+import os, sys
+sys.modules["transformers"] = None
+is_rank = sys.orig_argv[-3:-2] == ["train.py"] and "--config_file" not in sys.orig_argv
+"""
+LOSE_THE_OPTIMIZERS_STATE_IN_A_RESUME = """
+if is_rank and os.path.exists("steps-0"):
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    register_optimizer_step_pre_hook(lambda optimizer, *_: optimizer.state.clear())
+"""
+VARY_FROM_RUN_TO_RUN = """
+if is_rank:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    def vary(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].data.add_(os.getpid() * 1e-6)
+    register_optimizer_step_pre_hook(vary)
+"""
+
+
+def start(tmp_path, sabotage="", **options):
+    (made(tmp_path / "site") / "sitecustomize.py").write_text(HIDE_TRANSFORMERS + sabotage)
+    env = {"PYTHONPATH": "../site", "CUDA_VISIBLE_DEVICES": "", "TMPDIR": made(tmp_path / "temp")}
+    command = ["doctor", "--self-test"]
+    return harness.start_safelaunch(command, made(tmp_path / "project"), env=env, **options)
+
+
+def finish(job, tmp_path):
+    run = job.finish()
+    assert [*(tmp_path / "project").iterdir(), *(tmp_path / "temp").iterdir()] == []
+    return run, dict(re.findall(r"(?m)^\S\S  loop +(\w+) +(.*)", run.stdout))
+
+
+def test_it_fails_when_a_resume_is_sabotaged_and_skips_what_is_missing(tmp_path):
+    run, verdicts = finish(start(tmp_path, LOSE_THE_OPTIMIZERS_STATE_IN_A_RESUME), tmp_path)
+    assert run.status == 1
+    assert run.stdout.count("skipped: transformers is not installed") == 4
+    assert verdicts.pop("undisturbed").startswith("passed")
+    assert list(verdicts) == ["kill", "sigterm", "leak"]
+    for text in verdicts.values():
+        assert re.fullmatch(r"failed: .*, resumed after step \d+; the weights differ .*", text)
+    assert "      safelaunch: rank 0 got a SIGKILL" in run.stdout
+    assert "1 passed, 3 failed, 4 skipped" in run.stdout
+
+
+def test_runs_that_differ_by_themselves_are_not_blamed_on_the_resume(tmp_path):
+    run, verdicts = finish(start(tmp_path, VARY_FROM_RUN_TO_RUN), tmp_path)
+    assert "two runs without safelaunch end with different weights" in verdicts["undisturbed"]
+    assert "resumed after step" in verdicts["kill"]
+    assert (run.status, "4 inconclusive, 4 skipped" in run.stdout) == (0, True)
+
+
+def test_the_leak_is_left_out_where_ram_could_not_hold_it(tmp_path, cgroups):
+    run, verdicts = finish(start(tmp_path, limit_bytes=800 * MIB), tmp_path)
+    assert verdicts["leak"].startswith("skipped: it needs")
+    assert (run.status, run.oom_kills) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    ("number", "when"),
+    [(signal.SIGINT, "loop-*/.safelaunch/../steps-0"), (signal.SIGTERM, "loop-*/steps-0")],
+    ids=["ctrl-c-under-safelaunch", "sigterm-under-the-plain-launcher"],
+)
+def test_a_stop_in_training_leaves_nothing(number, when, tmp_path):
+    hold = """
+if is_rank and ("SAFELAUNCH_ATTEMPT" in os.environ) == {}:
+    import time
+    time.sleep = lambda _, sleep=time.sleep: sleep(600)
+"""
+    job = start(tmp_path, hold.format(number == signal.SIGINT))
+    harness.wait_until(lambda: list(tmp_path.glob(f"project/*/{when}")), "the first step")
+    job.process.send_signal(number)
+    job.process.send_signal(number)
+    run, _ = finish(job, tmp_path)
+    assert run.status == 128 + number
+    assert run.stderr == f"safelaunch: the self-test was stopped by {number.name}\n"
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
+def test_several_ranks_as_on_several_gpus(job, tmp_path, monkeypatch):
+    """From three on, the order of the gradients' sum shows in the weights."""
+    monkeypatch.chdir(tmp_path)
+    setup = Setup(dict.fromkeys(job.libraries, ""), [], ranks=3, file_system="", system="")
+    environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    with open_workspace(environ) as workspace:
+        verdicts = [verdict for _, verdict in run_cases(workspace, job, setup)]
+    assert [each.outcome for each in verdicts] == [Outcome.PASSED] * 4, verdicts
