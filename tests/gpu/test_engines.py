@@ -41,7 +41,8 @@ def test_the_same_files_a_resume_and_the_plan(engine, tmp_path):
     assert endings_in(ours) == ["killed", "success"] and steps_in(ours) == "1 2 3 3 4"
     assert "mapping the checkpoint" in said
     assert result_of(ours / "out")["device"] == DEVICE
-    assert model_files(ours / "out/checkpoint-2") == model_files(theirs / "out/checkpoint-2")
+    saved, expected = (model_files(each / "out/checkpoint-2") for each in (ours, theirs))
+    assert saved.items() >= expected.items()  # we add our state files
     if engine in ZERO:  # whose optimizer on the host does not resume bit for bit
         loss = result_of(theirs / "out")["loss"]
         assert result_of(ours / "out")["loss"] == pytest.approx(loss, abs=2e-3)

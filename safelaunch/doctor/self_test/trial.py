@@ -18,7 +18,6 @@ from safelaunch.doctor.self_test.setup import SCRIPTS
 from safelaunch.doctor.self_test.workspace import OUTPUT_FILE, Workspace
 from safelaunch.host.files import read_text
 from safelaunch.host.processes import footprint_of
-from safelaunch.job.flag_table import find_launcher
 from safelaunch.journal.file import JOURNAL_NAME, read_records
 from safelaunch.journal.policy.records import AttemptEnded, Record, Saved
 from safelaunch.journal.runs import run_folders
@@ -32,10 +31,18 @@ _LAST_LINES = 25
 _FLAGS = ("--swap=off", "--retries=2", "--memory-wait=0", "--requeue=off")
 
 
-def _free_port() -> int:
+def _accelerate_config(ranks: int) -> dict[str, object]:
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
-        return int(listener.getsockname()[1])
+        free_port = listener.getsockname()[1]
+    return {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "MULTI_GPU",
+        "num_processes": ranks,
+        "main_process_port": free_port,
+        "mixed_precision": "no",
+        "use_cpu": False,
+    }
 
 
 class Trial:
@@ -46,21 +53,17 @@ class Trial:
         self._peak_bytes = 0
         # A copy is a script like the user's, where ours would count as an installed library.
         shutil.copyfile(SCRIPTS / f"{job.name}.py", self._folder / "train.py")
-        config = {
-            "compute_environment": "LOCAL_MACHINE",
-            "distributed_type": "MULTI_GPU" if ranks > 1 else "NO",
-            "num_processes": ranks,
-            "main_process_port": _free_port() if ranks > 1 else None,
-            "mixed_precision": "no",
-            "use_cpu": False,
-        }
-        (self._folder / _CONFIG_FILE).write_text(json.dumps(config))
+        if ranks > 1:
+            (self._folder / _CONFIG_FILE).write_text(json.dumps(_accelerate_config(ranks)))
 
     def plain(self) -> Seen:
-        return self._seen([self._launch([find_launcher("accelerate"), "launch"])])
+        launcher = ["accelerate", "launch"] if self._ranks > 1 else []
+        return self._seen([self._launch(launcher)])
 
     def supervised(self, leak: Leak | None = None) -> Seen:
         launcher = [sys.executable, "-m", "safelaunch", *_FLAGS]
+        if self._ranks == 1:
+            launcher.append("--launcher=none")
         if self._case is Case.KILL and not self._job.saves_by_itself:
             launcher.append("--checkpoint-every=1s")
         if leak:
@@ -71,8 +74,9 @@ class Trial:
         return self._seen(statuses)
 
     def _launch(self, launcher: Sequence[str], leak_bytes_per_step: int = 0) -> int | None:
-        script = ["train.py", self._case.value, str(leak_bytes_per_step)]
-        argv = [*launcher, "--config_file", _CONFIG_FILE, *script]
+        # For one rank, accelerate's launcher would only add its imports to each attempt.
+        before_script = ["--config_file", _CONFIG_FILE] if self._ranks > 1 else [sys.executable]
+        argv = [*launcher, *before_script, "train.py", self._case.value, str(leak_bytes_per_step)]
         return self._workspace.run(argv, self._folder, self._watch)
 
     def _watch(self, launcher_pid: int) -> None:

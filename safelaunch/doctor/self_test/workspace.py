@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -31,6 +32,7 @@ _POLL_S = 0.1
 _LAUNCH_TIMEOUT_S = 900  # importing torch from a cold network file system takes minutes
 _WAITS_AFTER_CTRL_C_S = (1, 60)  # the second kills the job, and safelaunch then clears up
 _KILL_TIMEOUT_S = 30
+_REMOVAL_TIMEOUT_S = 10
 
 
 class StoppedError(SafelaunchError):
@@ -49,6 +51,9 @@ class Workspace:
         self.environ = without_foreign_variables(environ) | _SETTINGS
         self.environ |= {name: str(temp / name.lower()) for name in _CACHE_VARIABLES}
         self.environ |= {"TMPDIR": str(temp), _MARK_VARIABLE: str(folder)}
+        # The launcher must be that of the Python whose versions we report.
+        programs = os.path.dirname(sys.executable), environ.get("PATH", os.defpath)
+        self.environ["PATH"] = os.pathsep.join(programs)
         if paths := environ.get("PYTHONPATH"):  # the jobs run in other folders
             absolute = map(os.path.abspath, paths.split(os.pathsep))
             self.environ["PYTHONPATH"] = os.pathsep.join(absolute)
@@ -101,12 +106,23 @@ class Workspace:
         ]
 
 
+def _remove(folder: Path) -> None:
+    """NFS keeps a dead process's open files for a moment, under names that cannot be removed."""
+    deadline_s = time.monotonic() + _REMOVAL_TIMEOUT_S
+    shutil.rmtree(folder, ignore_errors=True)
+    while folder.exists():
+        if time.monotonic() > deadline_s:
+            raise SafelaunchError(f"the self-test could not remove {folder}")
+        time.sleep(_POLL_S)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def _make_folder(stack: ExitStack, prefix: str, parent: str) -> Path:
     try:
         folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     except OSError as error:
         raise UsageError(f"the self-test cannot write in {parent}: {error.strerror}") from error
-    stack.callback(shutil.rmtree, folder)
+    stack.callback(_remove, folder)
     return folder
 
 
@@ -127,4 +143,10 @@ def open_workspace(environ: Mapping[str, str]) -> Iterator[Workspace]:
             temp_parent = "/tmp"
         temp = _make_folder(stack, "self-test-", temp_parent)
         folder = _make_folder(stack, "safelaunch-self-test-", os.getcwd())
-        yield Workspace(folder, temp, environ, signals)
+        try:
+            yield Workspace(folder, temp, environ, signals)
+        except BrokenPipeError:
+            raise
+        except OSError as error:  # such as a full disk
+            cause = ": ".join(str(each) for each in (error.filename, error.strerror) if each)
+            raise SafelaunchError(f"the self-test cannot go on: {cause}") from error

@@ -17,7 +17,7 @@ from tests.e2e.support import made
 HIDE_TRANSFORMERS = """
 import os, sys
 sys.modules["transformers"] = None
-is_rank = sys.orig_argv[-3:-2] == ["train.py"] and "--config_file" not in sys.orig_argv
+is_rank = sys.orig_argv[1:2] == ["train.py"]
 """
 LOSE_THE_OPTIMIZERS_STATE_IN_A_RESUME = """
 if is_rank and os.path.exists("steps-0"):

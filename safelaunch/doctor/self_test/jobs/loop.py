@@ -1,10 +1,12 @@
 """A hand-written loop with dropout and shuffling, which has no checkpoint code."""
 
 import torch
-from accelerate import Accelerator
 
 from safelaunch.doctor.self_test.jobs import shared
 from safelaunch.doctor.self_test.policy import STEPS
+
+with shared.quick_imports():
+    from accelerate import Accelerator
 
 shared.make_repeatable()
 accelerator = Accelerator(cpu=shared.IS_ON_CPU)

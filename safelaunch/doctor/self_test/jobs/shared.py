@@ -1,9 +1,12 @@
 """What both jobs share: the data, the record of their steps, and their part in a fault."""
 
+import gc
 import hashlib
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +25,21 @@ _LEAK_BYTES_PER_STEP = int(sys.argv[2])
 # A real step takes time. A signal's job slows further, so that it is still there to get it.
 _STEP_S = {Case.UNDISTURBED: 0.01, Case.LEAK: 0.1}
 _STEP_S_BEFORE_A_SIGNAL = 0.5
+_UNUSED_LIBRARIES = (
+    *("bitsandbytes", "datasets", "deepspeed", "mlflow", "peft"),
+    *("sklearn", "torchaudio", "torchvision", "wandb"),
+)
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Halves a job's time. The libraries import each optional one that they find."""
+    for library in _UNUSED_LIBRARIES:
+        sys.modules.setdefault(library, None)  # type: ignore[arg-type]
+    gc.disable()
+    yield
+    gc.freeze()
+    gc.enable()
 
 
 def make_repeatable() -> None:

@@ -2,10 +2,17 @@
 
 from typing import Any
 
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
-
 from safelaunch.doctor.self_test.jobs import shared
 from safelaunch.doctor.self_test.policy import SAVE_EVERY_STEPS, STEPS
+
+with shared.quick_imports():
+    from transformers import (
+        LlamaConfig,
+        LlamaForCausalLM,
+        Trainer,
+        TrainerCallback,
+        TrainingArguments,
+    )
 
 held: list[bytes] = []
 
