@@ -1,7 +1,7 @@
 """`safelaunch doctor --self-test`, whole. tests/e2e/doctor has its other endings."""
 
 import json
-import sys
+import os
 
 from tests import harness
 from tests.e2e.support import made
@@ -10,12 +10,14 @@ from tests.gpu.support import IS_GPU
 
 def test_it_passes_and_leaves_nothing(tmp_path):
     folder, elsewhere = made(tmp_path / "project"), made(tmp_path / "elsewhere")
-    env = dict.fromkeys(("TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME"), elsewhere)
+    env = dict.fromkeys(("XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME"), elsewhere)
     # None of this may reach its jobs.
     env |= {"SAFELAUNCH_ON_EVENT": f"touch {folder}/event", "SAFELAUNCH_SAVE_LOOPS": "off"}
     env |= {"SAFELAUNCH_STATE_DIR": folder / "state", "ACCELERATE_USE_DEEPSPEED": "true"}
-    command = [sys.executable, "-m", "safelaunch", "doctor", "--self-test", "--json"]
-    run = harness.Running(command, folder, env).finish()
+    job = harness.start_safelaunch(["doctor", "--self-test", "--json"], folder, env=env)
+    job.process.wait(harness.TIMEOUT_S)
+    assert sorted(os.listdir(job.temp)) == ["stderr", "stdout"]
+    run = job.finish()
     assert run.status == 0, run.stdout + run.stderr
     report = json.loads(run.stdout)
     assert [(each["job"], each["case"], each["outcome"]) for each in report["cases"]] == [

@@ -36,14 +36,16 @@ if is_rank:
 
 def start(tmp_path, sabotage="", **options):
     (made(tmp_path / "site") / "sitecustomize.py").write_text(HIDE_TRANSFORMERS + sabotage)
-    env = {"PYTHONPATH": "../site", "CUDA_VISIBLE_DEVICES": "", "TMPDIR": made(tmp_path / "temp")}
+    env = {"PYTHONPATH": "../site", "CUDA_VISIBLE_DEVICES": ""}
     command = ["doctor", "--self-test"]
     return harness.start_safelaunch(command, made(tmp_path / "project"), env=env, **options)
 
 
 def finish(job, tmp_path):
+    job.process.wait(harness.TIMEOUT_S)
+    assert sorted(os.listdir(job.temp)) == ["stderr", "stdout"]
     run = job.finish()
-    assert [*(tmp_path / "project").iterdir(), *(tmp_path / "temp").iterdir()] == []
+    assert os.listdir(tmp_path / "project") == []
     return run, dict(re.findall(r"(?m)^\S\S  loop +(\w+) +(.*)", run.stdout))
 
 
