@@ -41,8 +41,8 @@ test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/site$(if $(PYTHONPATH),
 test-gpu:
 	rm -rf build/site
 	for wheel in $(wildcard $(WHEELS)/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site || exit; done
-	@$(PYTHON) -c 'import cgroupspy, hjson, msgspec' || { echo 'bring $(WHEELS) from `make gpu-wheels`'; exit 1; }
-	@$(PYTHON) -c 'import torch; torch.ones(1, device="$(DEVICE)")' || { echo 'DEVICE=cpu needs no GPU'; exit 1; }
+	@$(PYTHON) -c 'import cgroupspy, hjson, msgspec' || { echo 'run `make gpu-wheels` where there is a network, and bring $(WHEELS)'; exit 1; }
+	@$(PYTHON) -c 'import torch; torch.ones(1, device="$(DEVICE)")' || { echo 'torch finds no GPU; DEVICE=cpu runs the checks without one'; exit 1; }
 	$(PYTHON) -m pytest --numprocesses $(GPU_WORKERS) --dist worksteal --durations 10 --verbose -ra tests/gpu
 
 gpu-wheels:
