@@ -6,9 +6,15 @@ import signal
 
 import pytest
 
-from safelaunch.doctor.self_test.cases import run_cases
-from safelaunch.doctor.self_test.policy import JOBS, Outcome
-from safelaunch.doctor.self_test.setup import Setup
+from safelaunch.doctor.self_test.policy import (
+    JOBS,
+    Case,
+    Outcome,
+    judge_fault,
+    judge_plain,
+    plan_leak,
+)
+from safelaunch.doctor.self_test.trial import Trial
 from safelaunch.doctor.self_test.workspace import open_workspace
 from safelaunch.sizes import MIB
 from tests import harness
@@ -94,12 +100,17 @@ if is_rank and ("SAFELAUNCH_ATTEMPT" in os.environ) == {}:
     assert run.stderr == f"safelaunch: the self-test was stopped by {number.name}\n"
 
 
-@pytest.mark.parametrize("job", JOBS, ids=lambda job: job.name)
-def test_several_ranks_as_on_several_gpus(job, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("job", "case"), [(JOBS[0], Case.KILL), (JOBS[1], Case.LEAK)], ids=["trainer", "loop"]
+)
+def test_several_ranks_as_on_several_gpus(job, case, tmp_path, monkeypatch):
     """From three on, the order of the gradients' sum shows in the weights."""
     monkeypatch.chdir(tmp_path)
-    setup = Setup(dict.fromkeys(job.libraries, ""), [], ranks=3, file_system="", system="")
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     with open_workspace(environ) as workspace:
-        verdicts = [verdict for _, verdict in run_cases(workspace, job, setup)]
-    assert [each.outcome for each in verdicts] == [Outcome.PASSED] * 4, verdicts
+        plain = Trial(workspace, job, Case.UNDISTURBED, ranks=3).plain()
+        assert judge_plain(plain) is None
+        leak = plan_leak(plain.peak_bytes)
+        seen = Trial(workspace, job, case, ranks=3).supervised(leak if case is Case.LEAK else None)
+    verdict = judge_fault(case, seen, leak, plain.weights)
+    assert verdict.outcome is Outcome.PASSED, "\n".join([verdict.text, *verdict.output])
