@@ -215,7 +215,7 @@ _FOREIGN_PREFIXES = (
 _FOREIGN_NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
 # Slurm's give the limit. Without the rest, a launch can neither requeue nor span nodes.
 _KEPT_PREFIXES = ("SAFELAUNCH_DEBUG_LOG", "SLURM_MEM_PER_")
-_KEPT_NAMES = ("SLURM_JOB_ID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE")
+_KEPT_NAMES = ("SLURM_JOB_ID", "SLURM_JOB_SLUID", "SLURM_CPUS_ON_NODE", "SLURM_GPUS_ON_NODE")
 
 
 def without_foreign_variables(environ: Mapping[str, str]) -> dict[str, str]:
