@@ -11,8 +11,8 @@ from safelaunch.doctor.self_test.policy import (
     Case,
     Outcome,
     judge_fault,
-    judge_plain,
     plan_leak,
+    why_unfinished,
 )
 from safelaunch.doctor.self_test.trial import Trial
 from safelaunch.doctor.self_test.workspace import open_workspace
@@ -108,9 +108,11 @@ def test_several_ranks_as_on_several_gpus(job, case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     environ = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     with open_workspace(environ) as workspace:
-        plain = Trial(workspace, job, Case.UNDISTURBED, ranks=3).plain()
-        assert judge_plain(plain) is None
-        leak = plan_leak(plain.peak_bytes)
+        trial = Trial(workspace, job, Case.UNDISTURBED, ranks=3)
+        # The leak's limit comes from a supervised run, whose peak includes the launcher.
+        reference = trial.supervised() if case is Case.LEAK else trial.plain()
+        assert why_unfinished(reference) is None, reference.output
+        leak = plan_leak(reference.peak_bytes)
         seen = Trial(workspace, job, case, ranks=3).supervised(leak if case is Case.LEAK else None)
-    verdict = judge_fault(case, seen, leak, plain.weights)
+    verdict = judge_fault(case, seen, leak, reference.weights)
     assert verdict.outcome is Outcome.PASSED, "\n".join([verdict.text, *verdict.output])
