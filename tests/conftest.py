@@ -10,6 +10,7 @@ from tests import harness
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ.pop("KUBERNETES_SERVICE_HOST", None)  # or in a pod, each launch would say more
 
 
 @pytest.fixture(scope="session")
@@ -26,8 +27,7 @@ def open_folder():
 
 
 @pytest.fixture
-def old_python(monkeypatch):
-    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # or it cannot resume
+def old_python():
     python = os.environ.get("SAFELAUNCH_TEST_OLD_PYTHON")
     if not python:
         pytest.skip("needs transformers 4: `make test` sets it up")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safelaunch.causes import MEMORY_CAUSES
+from safelaunch.checkpoints.flush import FLUSHING
 from safelaunch.checkpoints.handlers.call_ends import CallEndHandler
 from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.emergency import EmergencySave
@@ -87,6 +88,7 @@ def build_attempt(
     say: Callable[[str], None],
     report: Callable[[str], None],
 ) -> Attempt:
+    runtime.restore(say)
     history, launcher_is_the_job = journal.history, settings.launcher == "none"
     checkpoint_dir = settings.checkpoint_dir and Path(os.path.realpath(settings.checkpoint_dir))
     seed = history.opened.seed if history.opened else 0
@@ -155,7 +157,13 @@ def build_attempt(
         }
 
     registry.about_checkpoints = about_checkpoints
+
+    def confirm_claim(*_: object) -> bool:
+        journal.confirm_claim()  # a handler may move files before it journals anything
+        return False
+
     handlers = (
+        confirm_claim,
         registry.handle,
         planner.handle,
         notes.handle,
@@ -230,9 +238,18 @@ def build_attempt(
         Duty("a look for a hang", lambda *_: find_hang(hangs, registry)),
         Duty("news from outside the job", lambda _, stop: find_other_nodes_wish(nodes, stop)),
         Duty(SAFETY_FEATURE, partial(make_safety_saves, safety)),
+        Duty(FLUSHING, lambda *_: manager.flusher.tick()),
         Duty("a look at the loop's end", lambda *_: ours.tick()),
-        Duty("a look at the loads", lambda now_s, _: loads.tick(now_s), outlasts_job=True),
-        Duty("the journal's heartbeat", lambda *_: journal.beat(), outlasts_job=True),
+        Duty(
+            "a look at the loads",
+            lambda now_s, _: loads.tick(now_s, uses.collective_timeout_s),
+            outlasts_job=True,
+        ),
+        Duty(
+            "the journal's upkeep",
+            lambda _, stop: journal.beat(is_stopping=stop.signal is not None),
+            outlasts_job=True,
+        ),
     ]
     if time_limit:
 
@@ -241,7 +258,13 @@ def build_attempt(
             return has_saves and settings.requeue and not history.passive_reason
 
         clock = TimeMonitor(
-            time_limit, registry, watchdog, emergency_save, hints.trains_repeatedly, could_go_on
+            time_limit,
+            registry,
+            watchdog,
+            emergency_save,
+            safety,
+            hints.trains_repeatedly,
+            could_go_on,
         )
         duties.append(Duty("a look at Slurm's time limit", clock.tick))
     return Attempt(

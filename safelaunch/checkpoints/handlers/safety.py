@@ -5,7 +5,6 @@ and go on only once all have ended, so that one which fails leaves no other in a
 """
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,11 +18,11 @@ from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.policy import safety
 from safelaunch.checkpoints.policy.safety import Exposure, size_bytes_of
 from safelaunch.host import processes
-from safelaunch.host.files import nearest_existing
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import LOOP_CALL, Saved
 from safelaunch.memory.watchdog import Watchdog
 from safelaunch.protocol import Message, Phase, Proceed
+from safelaunch.protocol.disk import room_on_disk_bytes
 from safelaunch.protocol.emergency import CanSave
 from safelaunch.protocol.safety import (
     SAFETY_FEATURE,
@@ -94,6 +93,7 @@ class SafetySaves:
         self._began_s = time.monotonic()
         self._saved_s: float | None = None  # or began to train
         self._not_before_s = 0.0
+        self._was_asked = self._is_owed = False
         self._round: _Round | None = None
         self._rounds = self._missed_meetings = self._refusals = 0
         self._is_stopping = False
@@ -119,6 +119,12 @@ class SafetySaves:
     def is_young(self) -> bool:
         is_due = self.every != safety.OFF and bool(self.can_save() or self._saved_s is None)
         return is_due and self._exposure(time.monotonic()).seconds < _YOUNG_S
+
+    def ask_for_one(self) -> bool:
+        """Once in an attempt, due or not. False while there is no prospect of it."""
+        if not self._was_asked:
+            self._was_asked = self._is_owed = True
+        return self._is_on and not self._refusals
 
     def _exposure(self, now_s: float) -> Exposure:
         return Exposure(self._before.seconds + now_s - self._began_s, self._before.deaths)
@@ -161,6 +167,8 @@ class SafetySaves:
         is_training = {rank.phase for rank in self.registry.ranks()} == {Phase.TRAIN}
         if not (self._is_on and is_training and self.can_save()) or self._saved_s is None:
             return False
+        if self._is_owed and now_s >= self._not_before_s:
+            return True
         wait_s = safety.interval_s(self.every, self._exposure(now_s), self._save_s())
         if now_s < max(self._saved_s + wait_s, self._not_before_s):
             return False
@@ -278,7 +286,7 @@ class SafetySaves:
             size_bytes_of(self._newest(call, is_ours=True), can_save.state_bytes),
             size_bytes_of(scripts, can_save.state_bytes),
         )
-        free_bytes = shutil.disk_usage(nearest_existing(self._folder(current, call))).free
+        free_bytes = room_on_disk_bytes(self._folder(current, call))
         if doubt and self._must_be_exact(call):
             self._switch_off(doubt)
         elif free_bytes < needed_bytes:
@@ -330,7 +338,7 @@ class SafetySaves:
             )
 
     def _conclude(self, current: _Round) -> None:
-        self._round, self._saved_s = None, time.monotonic()
+        self._round, self._saved_s, self._is_owed = None, time.monotonic(), False
         for rank in current.ended:
             rank.answer(Proceed())
         spikes, took_s = self.watchdog.spikes, self._saved_s - current.began_s
@@ -354,7 +362,7 @@ class SafetySaves:
         ours, scripts = self._newest(call, is_ours=True), self._newest(call, is_ours=False)
         if not (ours and scripts and self._script_can_resume(call) and Path(ours.path).exists()):
             return
-        free_bytes = shutil.disk_usage(nearest_existing(path)).free
+        free_bytes = room_on_disk_bytes(path)
         may_lack = self.has_failed or free_bytes < safety.disk_bytes_needed(size_bytes_of(scripts))
         if may_lack and self.manager.good_copy(scripts):
             self.journal.append(replace(ours, is_export=True), durable=True)
