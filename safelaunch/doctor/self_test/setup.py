@@ -9,10 +9,9 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-import psutil
-
 from safelaunch.doctor.self_test.workspace import Workspace
 from safelaunch.host.files import read_text
+from safelaunch.host.mounts import file_system_of
 from safelaunch.protocol.debug import suppress
 
 SCRIPTS = Path(__file__).with_name("jobs")
@@ -37,12 +36,6 @@ def _library_versions() -> dict[str, str]:
     return versions
 
 
-def _file_system(folder: Path) -> str:
-    mounts = [x for x in psutil.disk_partitions(all=True) if folder.is_relative_to(x.mountpoint)]
-    innermost = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    return innermost.fstype if innermost else "unknown"
-
-
 def read_setup(workspace: Workspace) -> Setup:
     answer = workspace.folder / "devices.json"
     workspace.run([sys.executable, str(SCRIPTS / "devices.py"), str(answer)], workspace.folder)
@@ -54,6 +47,6 @@ def read_setup(workspace: Workspace) -> Setup:
         versions=versions,
         gpus=devices["gpus"],
         ranks=len(devices["gpus"] or ()) or 1,
-        file_system=_file_system(workspace.folder),
+        file_system=file_system_of(workspace.folder),
         system=platform.platform(),
     )
