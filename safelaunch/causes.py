@@ -23,6 +23,7 @@ class Cause:
     SCRIPT_ERROR = "script_error"
     INTERRUPTED = "interrupted"
     TERMINATED = "terminated"
+    STOPPED = "stopped"  # by `safelaunch stop`
     TIME_LIMIT = "time_limit"
     NODE_LOST = "node_lost"
     SUPERVISOR_LOST = "supervisor_lost"
@@ -30,6 +31,7 @@ class Cause:
 
 
 MEMORY_CAUSES = (Cause.OUT_OF_MEMORY, Cause.RESCUED)
+STOP_REQUEST = -1  # `safelaunch stop`, where a wait would return the number of a signal
 RETRY_ON_ANY = "any"  # as the value of --retry-on
 
 

@@ -120,7 +120,7 @@ class Cluster:
         return TimeLimit(self._controller, self.request.settings, os.environ, self._say)
 
     def requeue(self, ending: Ending, group: NodeGroup) -> None:
-        if self._controller is None or group.node:
+        if self._controller is None or group.node or ending.is_stop_wanted:
             return
         from safelaunch.slurm.requeue import Requeuer
 

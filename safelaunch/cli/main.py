@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,11 +11,15 @@ from collections.abc import Sequence
 from safelaunch.cli import console
 from safelaunch.errors import SafelaunchError, UsageError
 from safelaunch.job.split import HelpWanted
-from safelaunch.settings import FIELDS, flag_of
+from safelaunch.settings import FIELDS, flag_of, resolve_settings
 
 _USAGE = """\
 usage: safelaunch [launch] [FLAGS] SCRIPT [SCRIPT ARGS]       run, in place of `accelerate launch`
        safelaunch plan [--json] [FLAGS] SCRIPT [SCRIPT ARGS]  say whether the job fits in host RAM
+       safelaunch status [--json] [--all] [RUN]               say what the runs here are doing
+       safelaunch save [RUN]                                  save now, and go on
+       safelaunch stop [RUN]                                  save and stop, to continue later
+       safelaunch clean [--dry-run] [RUN]                     free what is kept for finished runs
        safelaunch checkpoints [--json] [--deep] DIR           say which checkpoints are good
        safelaunch report [--json | --html FILE] [RUN]         say what happened in a run
        safelaunch doctor [--json] [--quick]                   say what this machine allows
@@ -49,8 +54,36 @@ def _launch(argv: Sequence[str]) -> int:
     return launch(request)
 
 
+def _is_a_script(name: str) -> bool:
+    """Whether `safelaunch NAME` has something to launch. Python runs a folder by its `__main__`."""
+    mains = (os.path.join(name, each) for each in ("__main__.py", "__main__.pyc"))
+    is_script = any(map(os.path.isfile, mains)) if os.path.isdir(name) else os.path.exists(name)
+    is_program = shutil.which(name) is not None
+    if is_script == is_program:
+        return is_script
+    return is_program if resolve_settings({}, os.environ).launcher == "none" else is_script
+
+
 def _run(argv: Sequence[str]) -> int:
     match argv:
+        case ["status" | "save" | "stop" | "clean" as name, *_] if _is_a_script(name):
+            return _launch(argv)
+        case ["status", *rest]:
+            from safelaunch.cli.status import show_status
+
+            return show_status(rest)
+        case ["save", *rest]:
+            from safelaunch.cli.save import save
+
+            return save(rest)
+        case ["stop", *rest]:
+            from safelaunch.cli.stop import stop
+
+            return stop(rest)
+        case ["clean", *rest]:
+            from safelaunch.cli.clean import clean
+
+            return clean(rest)
         case ["checkpoints", *rest]:
             from safelaunch.cli.checkpoints import show_checkpoints
 

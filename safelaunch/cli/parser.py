@@ -17,6 +17,10 @@ class Parser(argparse.ArgumentParser):
             about = "where the journals are"
             self.add_argument("--state-dir", "--state_dir", metavar="DIR", help=about)
 
+    def add_run(self, default: str) -> None:
+        about = f"a run's id, its --run-id, or its output folder (default: {default})"
+        self.add_argument("run", metavar="RUN", nargs="?", help=about)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; `{self.prog} --help` shows the usage")
 

@@ -24,10 +24,10 @@ from safelaunch.journal.policy.liveness import CONFIRMING_BEATS, HEARTBEAT_FORMA
 from safelaunch.protocol.debug import log_swallowed, suppress
 
 _NAME = re.compile(r"heartbeat-(\d+)\.json")
-_PADDED_TO_BYTES = 512  # each beat overwrites the last in place, so a full disk does not stop it
+_PADDED_TO_BYTES = 512
 
 
-def _path(folder: Path, number: int) -> Path:
+def heartbeat_path(folder: Path, number: int) -> Path:
     return folder / f"heartbeat-{number}.json"
 
 
@@ -41,7 +41,7 @@ def _numbers(folder: Path) -> list[int]:
 def read_claim(folder: Path, number: int) -> bytes:
     """Opening a file makes NFS ask the server, which a `stat` does not."""
     with suppress(OSError):
-        return _path(folder, number).read_bytes()
+        return heartbeat_path(folder, number).read_bytes()
     return b""
 
 
@@ -59,6 +59,34 @@ def parse_heartbeat(data: bytes) -> Heartbeat | None:
     return None
 
 
+def overwrite(path: Path, value: msgspec.Struct, block_bytes: int, may_create: bool = True) -> None:
+    """In place and padded, so that a full disk does not stop it."""
+    data = json.dumps(msgspec.to_builtins(value)).encode()
+    # Closed each time, which is when NFS and object stores send it.
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT * may_create, 0o666)
+    try:
+        blocks = (len(data) + 64) // block_bytes + 1
+        size_bytes = max(os.fstat(descriptor).st_size, blocks * block_bytes)
+        os.write(descriptor, data.ljust(size_bytes - 1) + b"\n")
+    finally:
+        os.close(descriptor)
+
+
+def start_thread(name: str, work: Callable[[], None]) -> threading.Thread | None:
+    """None at the limit of processes."""
+    thread = threading.Thread(target=work, name=name, daemon=True)
+    # The thread inherits the mask, and must take none of the signals that we poll for.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    try:
+        thread.start()
+    except RuntimeError:
+        log_swallowed()
+        return None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return thread
+
+
 def _elapsed_s() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)  # goes on while the machine sleeps
 
@@ -69,7 +97,7 @@ class Claim:
     def __init__(self, folder: Path, number: int, say: Callable[[str], None]) -> None:
         """Raises FileExistsError if another launch was first."""
         self._folder, self._number, self._say = folder, number, say
-        self._path = _path(folder, number)
+        self._path = heartbeat_path(folder, number)
         try:
             os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         except FileExistsError:
@@ -96,16 +124,8 @@ class Claim:
         self._heartbeat = msgspec.structs.replace(
             last, time_s=time.time(), count=last.count + 1, **changes
         )
-        data = json.dumps(msgspec.to_builtins(self._heartbeat)).encode()
-        # Closed each time, which is when NFS and object stores send it.
         with suppress(OSError):
-            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666)
-            try:
-                blocks = (len(data) + 64) // _PADDED_TO_BYTES + 1
-                size_bytes = max(os.fstat(descriptor).st_size, blocks * _PADDED_TO_BYTES)
-                os.write(descriptor, data.ljust(size_bytes - 1) + b"\n")
-            finally:
-                os.close(descriptor)
+            overwrite(self._path, self._heartbeat, _PADDED_TO_BYTES)
 
     def _is_superseded(self) -> bool:
         return max(_numbers(self._folder), default=0) > self._number
@@ -121,15 +141,8 @@ class Claim:
         for number in _numbers(self._folder):
             if number < self._number:
                 with suppress(OSError):
-                    _path(self._folder, number).unlink()
-        # The thread inherits the mask, and must take none of the signals that we poll for.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True).start()
-        except RuntimeError:  # at the limit of processes; `confirm` still beats
-            log_swallowed()
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                    heartbeat_path(self._folder, number).unlink()
+        start_thread("heartbeat", self._keep_beating)  # without it, `confirm` still beats
         return True
 
     def withdraw(self) -> None:

@@ -44,7 +44,7 @@ class Look:
     sighting: Sighting | None = None
 
 
-def _written_s(path: Path) -> float:
+def written_s(path: Path) -> float:
     with suppress(OSError), open(path, "rb") as file:  # opened, or NFS answers from its cache
         return os.fstat(file.fileno()).st_mtime
     return 0.0
@@ -98,7 +98,7 @@ class RunWatcher:
             0,
             launch.host,
             launch.pid,
-            _written_s(folder / JOURNAL_NAME),
+            written_s(folder / JOURNAL_NAME),
             liveness.BEAT_EVERY_S,
             has_local_lock=True,
             has_ended=history.outcome is not None,

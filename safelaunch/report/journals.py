@@ -1,13 +1,16 @@
 """Finding a run's journals, and reading them without disturbing a launch."""
 
+import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from safelaunch.errors import UsageError
 from safelaunch.journal.file import JOURNAL_NAME, parse
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.identity import run_key
+from safelaunch.journal.policy.records import Joined
 from safelaunch.journal.runs import fallback_folders
 from safelaunch.journal.watcher import RunWatcher
 from safelaunch.protocol.debug import suppress
@@ -34,8 +37,8 @@ def _newest_first(*runs_folders: Path) -> list[Path]:
     return sorted(written_s, key=lambda folder: (written_s[folder], folder), reverse=True)
 
 
-def _runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
-    """A launch that cannot write the state folder falls back on others."""
+def runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
+    """Every node's folders, newest first. A launch may have fallen back on another place."""
     try:
         if runs := _newest_first(*_runs_folders(state_folder)):
             return runs
@@ -54,31 +57,81 @@ def _state_folder_of(run_folder: Path) -> Path:
     return own.parent.parent if own.parent.name == "nodes" and own.name.isdecimal() else own
 
 
-def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str]) -> Path:
-    """The folder of the run with this path, name or `--run-id`, or else of the latest one."""
+def _saving_in(folder: str, runs: list[Path]) -> Iterator[Path]:
+    """Those whose journals name it as an output folder, or show a save directly in it."""
+    path = json.dumps(os.path.realpath(folder))[:-1].encode()
+    pattern = re.compile(
+        rb'"kind":"output_seen",[^\n]*"path":%b"|"output_folder":%b"'
+        rb'|"kind":"save_began",[^\n]*"path":%b(/checkpoints)?(/[^/"]+)?"'
+        % ((re.escape(path),) * 3)
+    )
+    for run in runs:
+        with suppress(OSError):
+            data = (run / JOURNAL_NAME).read_bytes()
+            if path in data and pattern.search(data):
+                yield run
+
+
+def _runs_above(folder: str, state_folder: Path) -> list[Path]:
+    """An output folder may be named from anywhere, and mostly lies where its job was launched."""
+    for parent in Path(os.path.realpath(folder), "_").parents:
+        with suppress(OSError):
+            if runs := _newest_first(*_runs_folders(parent / state_folder)):
+                return runs
+    return []
+
+
+def find_runs(wanted: str | None, state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
+    """The folders of all that `wanted` may mean, the likeliest first. There is at least one."""
     if wanted and os.path.isfile(Path(wanted, JOURNAL_NAME)):
-        return Path(wanted)
+        return [Path(wanted)]
     if wanted and Path(wanted).name == JOURNAL_NAME and os.path.isfile(wanted):
-        return Path(wanted).parent
-    runs = _runs_here(state_folder, environ)
-    if not runs:
-        raise UsageError(
-            f"no run {f'named {wanted!r} ' if wanted else ''}in {state_folder}\n"
-            "report from the folder that the job was launched in, or give its --state-dir"
-        )
-    if wanted is None:
-        return runs[0]
+        return [Path(wanted).parent]
+    runs = runs_here(state_folder, environ)
+    if runs and wanted is None:
+        return runs
     tasks = (environ.get("SLURM_ARRAY_TASK_ID"), None)
     keys = {run_key("", {}, [], task, wanted) for task in tasks}
     # Each node numbers its own folders, and a run goes by the name of node 0's.
-    runs.sort(key=lambda folder: _state_folder_of(folder) != folder.parent.parent)
-    for folder in runs:
-        if folder.name == wanted or folder.name.rpartition("-")[0] in keys:
-            return folder
+    runs.sort(key=lambda folder: not is_node_0s(folder))
+    found = [x for x in runs if x.name == wanted or x.name.rpartition("-")[0] in keys]
+    found = list(filter(is_node_0s, found)) or found
+    if wanted and not found:
+        found = list(_saving_in(wanted, runs))
+        if not found and os.path.isdir(wanted):
+            found = list(_saving_in(wanted, _runs_above(wanted, state_folder)))
+    if found:
+        return found
+    if not runs:
+        raise UsageError(
+            f"no run {f'named {wanted!r} ' if wanted else ''}in {state_folder}: "
+            "ask from the folder that the job was launched in, or give its --state-dir"
+        )
     latest = ", ".join(dict.fromkeys(folder.name for folder in runs[:_RUNS_SUGGESTED]))
     raise UsageError(
         f"no run named {wanted!r} in {_state_folder_of(runs[0])}\nthe latest: {latest}"
     )
+
+
+def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str]) -> Path:
+    """The folder of the run with this path, id, `--run-id` or output folder, or of the latest."""
+    return find_runs(wanted, state_folder, environ)[0]
+
+
+def is_node_0s(run_folder: Path) -> bool:
+    return _state_folder_of(run_folder) == run_folder.parent.parent
+
+
+def other_parts(folder: Path, joined: Joined) -> Iterator[Path]:
+    """The folders of the run's other nodes that are in the same state folder, node 0's first."""
+    mark = f'"run":"{joined.run}"'.encode()
+    for runs_folder in _runs_folders(_state_folder_of(folder)):
+        with suppress(OSError):
+            others = () if runs_folder == folder.parent else _newest_first(runs_folder)
+            journals = (x / JOURNAL_NAME for x in others if os.access(x / JOURNAL_NAME, os.R_OK))
+            # Searching is much cheaper than parsing, and there may be hundreds of runs.
+            if path := next((x for x in journals if mark in x.read_bytes()), None):
+                yield path.parent
 
 
 def _read(folder: Path) -> NodeJournal:
@@ -88,18 +141,6 @@ def _read(folder: Path) -> NodeJournal:
     if is_live and damaged_lines and not data.endswith(b"\n"):  # it is being written
         damaged_lines -= 1
     return NodeJournal(str(folder), past, damaged_lines, is_live)
-
-
-def _part_of(run: str, runs_folder: Path) -> NodeJournal | None:
-    with suppress(OSError):
-        for folder in _newest_first(runs_folder):
-            # Searching is much cheaper than parsing, and there may be hundreds of runs.
-            path = folder / JOURNAL_NAME
-            if os.access(path, os.R_OK) and run.encode() in path.read_bytes():
-                journal = _read(folder)
-                if (joined := joined_in(journal.past)) and joined.run == run:
-                    return journal
-    return None
 
 
 def read_run(folder: Path) -> list[NodeJournal]:
@@ -113,5 +154,8 @@ def read_run(folder: Path) -> list[NodeJournal]:
         raise UsageError(f"{folder / JOURNAL_NAME} holds no record that can be read")
     if (joined := joined_in(journal.past)) is None:
         return [journal]
-    others = (each for each in _runs_folders(_state_folder_of(folder)) if each != folder.parent)
-    return [journal, *filter(None, (_part_of(joined.run, each) for each in others))]
+    journals = [journal]
+    for other in other_parts(folder, joined):
+        with suppress(OSError):
+            journals.append(_read(other))
+    return journals

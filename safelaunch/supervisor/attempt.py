@@ -204,7 +204,8 @@ class Attempt:
         evidence = self.post_mortem.evidence(
             end.status, end.reason, stop.signal, stop.has_reached_script
         )
-        outcome = self.post_mortem.outcome(diagnose(evidence), evidence)
+        diagnosis = Diagnosis(Cause.STOPPED) if stop.is_requested else diagnose(evidence)
+        outcome = self.post_mortem.outcome(diagnosis, evidence)
         is_success = outcome.diagnosis.cause == Cause.SUCCESS
         if is_success and not evidence.failures:
             self.check_success()

@@ -64,6 +64,7 @@ class Stop:
     has_reached_script: bool = False
     deadline_s: float = 0.0  # of the signal
     saving_s: float = 0.0  # when a save was last seen under way, past that deadline
+    is_requested: bool = False  # the signal is ours, for `safelaunch stop`
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,10 @@ def _on_jobs_signal(now: Snapshot, event: Signalled) -> Decision | None:
 
 
 def _on_finding(now: Snapshot, finding: Finding) -> Decision | None:
+    if finding.reason.cause == Cause.STOPPED and not finding.has_time_to_save:
+        # We saw nothing to save, but the script may have, and a handler for that.
+        stop = replace(_begin(now, SIGTERM), is_requested=True)
+        return None if now.stop.signal else _deliver(stop, SIGTERM, Route.WHOLE_JOB, finding.line)
     if not finding.has_time_to_save:
         return Decision(Action.KILL, now.stop, finding.reason)
     return None if now.stop.reason else _save(now.stop, finding.reason, finding.line)
@@ -166,7 +171,8 @@ def _after_signal(now: Snapshot) -> Decision | None:
     """The job gets the signal once the ranks have saved, or cannot. Its deadline ends the job."""
     stop, is_late = now.stop, now.now_s > now.stop.deadline_s
     if stop.signal is None:
-        return None
+        is_called_off = now.save_has_failed and stop.reason == Diagnosis(Cause.STOPPED)
+        return Decision(Action.GO_ON, Stop()) if is_called_off else None
     if stop.signal == SIGINT:  # by then the script, or its debugger, has dealt with it
         return Decision(Action.GO_ON, Stop(stop.reason)) if is_late else None
     if not stop.has_reached_script and (now.save_has_failed or not now.are_deferring):

@@ -2,11 +2,13 @@
 
 import os
 import signal
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 
 import psutil
 
+from safelaunch.causes import STOP_REQUEST
 from safelaunch.host import processes
 from safelaunch.journal.policy.history import History
 from safelaunch.protocol import Phase
@@ -18,6 +20,7 @@ from safelaunch.supervisor.policy import STOP_SIGNALS, Route, Signalled
 
 _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2)
 _SI_KERNEL = 0x80
+_LOOK_FOR_REQUEST_EVERY_S = 0.25
 
 # A launcher's SIGTERM follows a rank's failure, which we may hear of a moment later.
 _SETTLING_S = 0.3
@@ -28,6 +31,7 @@ _KILL_AFTER_FAILURE_S = 5
 
 class Signals:
     def __init__(self) -> None:
+        self.is_stop_wanted: Callable[[], bool] = lambda: False  # from another terminal
         # What our parent ignored, as nohup does, stays ignored for us and for the job.
         watched = (*STOP_SIGNALS, *_PASSED_ON)
         self._watched = {each for each in watched if signal.getsignal(each) != signal.SIG_IGN}
@@ -35,8 +39,14 @@ class Signals:
 
     def wait_for_stop(self, timeout_s: float) -> int | None:
         """Between attempts, where every signal that we watch means stop."""
-        info = signal.sigtimedwait(self._watched, timeout_s)
-        return info.si_signo if info else None
+        deadline_s = time.monotonic() + timeout_s
+        while not self.is_stop_wanted():
+            wait_s = min(max(0, deadline_s - time.monotonic()), _LOOK_FOR_REQUEST_EVERY_S)
+            if info := signal.sigtimedwait(self._watched, wait_s):
+                return info.si_signo
+            if time.monotonic() >= deadline_s:
+                return None
+        return STOP_REQUEST
 
     def take(self) -> Iterator[Signalled]:
         while info := signal.sigtimedwait(self._watched, 0):

@@ -28,6 +28,7 @@ from safelaunch.failures.policy.outcome import Reported
 from safelaunch.failures.post_mortem import PostMortem
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.file import Journal
+from safelaunch.journal.mailbox import Mailbox
 from safelaunch.loading.handler import LoadHandler
 from safelaunch.memory.containment import Containment
 from safelaunch.memory.gauge import Gauge, Timeline
@@ -47,6 +48,7 @@ from safelaunch.remedies.table import merged
 from safelaunch.settings import Settings
 from safelaunch.sharding.handler import EngineHandler
 from safelaunch.supervisor.attempt import Attempt, Duty
+from safelaunch.supervisor.control import Control
 from safelaunch.supervisor.monitor import (
     MemoryMonitor,
     TimeMonitor,
@@ -75,6 +77,7 @@ def build_attempt(
     settings: Settings,
     hints: ScriptHints,
     journal: Journal,
+    mailbox: Mailbox,
     manager: CheckpointManager,
     guard: ResumeGuard,
     nodes: Nodes,
@@ -231,12 +234,14 @@ def build_attempt(
             history, hints, bool(checkpoint_dir), settings.retries
         ),
     )
+    control = Control(mailbox, history, manager, registry, gauge, safety, emergency_save, say)
     duties = [
         Duty("a look at the ranks' progress", mind_silence),
         Duty("a measurement", memory.tick),
         Duty(_LEAKS, lambda _, stop: follow_leaks(memory, leaks, stop)),
         Duty("a look for a hang", lambda *_: find_hang(hangs, registry)),
         Duty("news from outside the job", lambda _, stop: find_other_nodes_wish(nodes, stop)),
+        Duty("a look at what other terminals ask", control.tick),
         Duty(SAFETY_FEATURE, partial(make_safety_saves, safety)),
         Duty(FLUSHING, lambda *_: manager.flusher.tick()),
         Duty("a look at the loop's end", lambda *_: ours.tick()),
@@ -247,7 +252,7 @@ def build_attempt(
         ),
         Duty(
             "the journal's upkeep",
-            lambda _, stop: journal.beat(is_stopping=stop.signal is not None),
+            lambda _, stop: journal.beat(is_stopping=bool(stop.signal or mailbox.is_stop_wanted())),
             outlasts_job=True,
         ),
     ]

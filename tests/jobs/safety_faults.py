@@ -2,7 +2,7 @@
 
 SAFETY="wait=3 kill=6@1 full=9@0": step 3 waits until one is agreed, and so do the others.
 Rank 1 is killed at its first write in the one after step 6, and rank 0 finds the disk full in the
-one after step 9.
+one after step 9. With stop=7, step 7 waits until a stop is agreed instead.
 """
 
 import os
@@ -31,10 +31,11 @@ def step_begins(step):
             continue
         marker.touch()
         deadline_s = time.monotonic() + 120
-        while link.step_state.safety_target <= link.slot.boundaries:
+        target = "target" if kind == "stop" else "safety_target"
+        while getattr(link.step_state, target) <= link.slot.boundaries:
             assert time.monotonic() < deadline_s, "no safety checkpoint was agreed"
             time.sleep(0.01)
-        if kind != "wait" and rank == RANK:
+        if kind not in ("wait", "stop") and rank == RANK:
             armed.append((entry, kind))
 
 

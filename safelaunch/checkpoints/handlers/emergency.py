@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from safelaunch.checkpoints.handlers.calls import CallHandler
 from safelaunch.checkpoints.handlers.guard import Peers
@@ -114,20 +115,28 @@ class EmergencySave:
 
         self._nodes.vote_on_save("rescue", plan.folder is not None, True, answer)
 
+    def _folder(self, output_folder: Path) -> Path:
+        private = self._manager.mover.private_folder(output_folder)
+        return private / f"rescue-{self._history.attempts}"
+
+    def lack_of_room(self, rank: Rank) -> str | None:
+        output_folder = self._manager.output_folder(self._calls.call_of(rank))
+        free_bytes = room_on_disk_bytes(self._folder(output_folder))
+        if not self.can_save or free_bytes >= self.can_save.state_bytes:
+            return None
+        return (
+            f"cannot save now: that takes about {format_size(self.can_save.state_bytes)}, "
+            f"and the disk of {shown(output_folder)} has {format_size(free_bytes)} free"
+        )
+
     def _make_plan(self, rank: Rank, message: AtTarget) -> EmergencyPlan:
         if message.has_checkpoint:
             return EmergencyPlan(None)
-        output_folder = self._manager.output_folder(self._calls.call_of(rank))
-        folder = (
-            self._manager.mover.private_folder(output_folder) / f"rescue-{self._history.attempts}"
-        )
-        free_bytes = room_on_disk_bytes(folder)
-        if self.can_save and free_bytes < self.can_save.state_bytes:
-            self._say(
-                f"cannot save now: that takes about {format_size(self.can_save.state_bytes)}, "
-                f"and the disk of {shown(output_folder)} has {format_size(free_bytes)} free"
-            )
+        if problem := self.lack_of_room(rank):
+            self._say(problem)
             return EmergencyPlan(None)
+        output_folder = self._manager.output_folder(self._calls.call_of(rank))
+        folder = self._folder(output_folder)
         with suppress(OSError):  # its absence would later read as the user's wish to start anew
             output_folder.mkdir(parents=True, exist_ok=True)
         return EmergencyPlan(str(folder), self.most_growth_bytes)

@@ -41,6 +41,7 @@ _RANKS_MEET_WITHIN_S = 30
 _MOST_MISSED_MEETINGS = 3
 _MOST_STEPS_TO_THE_TOP = 8  # of a loop's body, which may take several
 _MOST_WAIT_AFTER_REFUSALS_S = 600
+_MOST_REFUSALS_OF_A_REQUEST = 5
 _PATIENCE_S = 15  # once a rank has failed, for the others, beyond what a save takes
 _YOUNG_S = 600  # a loop with no checkpoint after this long is not getting any
 
@@ -93,7 +94,9 @@ class SafetySaves:
         self._began_s = time.monotonic()
         self._saved_s: float | None = None  # or began to train
         self._not_before_s = 0.0
-        self._was_asked = self._is_owed = False
+        self._was_asked = self._is_owed = self._is_requested = False
+        self._why_off = "one has failed in an earlier attempt"
+        self._shortage: str | None = None  # that the requested save has met
         self._round: _Round | None = None
         self._rounds = self._missed_meetings = self._refusals = 0
         self._is_stopping = False
@@ -101,9 +104,13 @@ class SafetySaves:
         self._last_look = (self._began_s, 0)  # the time, and the boundaries
 
     @property
+    def _may_save(self) -> bool:
+        return not (self.has_failed or self._history.passive_reason)
+
+    @property
     def _is_on(self) -> bool:
-        is_off = self.every == safety.OFF or self.has_failed or self._history.passive_reason
-        return not is_off
+        """Whether we save unasked."""
+        return self._may_save and self.every != safety.OFF
 
     @property
     def is_saving(self) -> bool:
@@ -125,6 +132,39 @@ class SafetySaves:
         if not self._was_asked:
             self._was_asked = self._is_owed = True
         return self._is_on and not self._refusals
+
+    def set_requested(self, is_requested: bool) -> None:
+        """While a user waits for one, it is due whatever --checkpoint-every says."""
+        if is_requested and not self._is_requested:
+            self._refusals, self._not_before_s, self._shortage = 0, 0.0, None
+        self._is_requested = is_requested
+
+    def refusal(self) -> str | None:
+        """Why the one that is requested will not come."""
+        if self.nodes.number:
+            return "only node 0 can begin a save: ask where its state folder is"
+        if self.has_failed:
+            return (
+                f"{SAFETY_FEATURE} are off, since {self._why_off}; `safelaunch stop` may still save"
+            )
+        if not self._is_requested:
+            return None
+        if self._refusals >= _MOST_REFUSALS_OF_A_REQUEST:
+            return f"some rank or node could not save, {self._refusals} times in a row"
+        return self._shortage
+
+    def newest_resumable(self) -> Saved | None:
+        """Of the training under way, going by the journal alone."""
+        if not (ranks := self.registry.ranks()):
+            return None
+        is_finishing = self.registry.is_finishing()
+        call = (self.calls.latest_call if is_finishing else self.calls.call_of)(ranks[0])
+        for save in reversed(self._history.saves.values()):
+            is_whole = save.sealed and save.is_usable and not self._history.is_torn(save)
+            is_of_call = is_whole and max(save.call, LOOP_CALL) == call
+            if is_of_call and (save.is_private or self._script_can_resume(call)):
+                return save
+        return None
 
     def _exposure(self, now_s: float) -> Exposure:
         return Exposure(self._before.seconds + now_s - self._began_s, self._before.deaths)
@@ -165,9 +205,10 @@ class SafetySaves:
 
     def _is_due(self, now_s: float) -> bool:
         is_training = {rank.phase for rank in self.registry.ranks()} == {Phase.TRAIN}
-        if not (self._is_on and is_training and self.can_save()) or self._saved_s is None:
+        is_wanted = self._is_on or (self._is_requested and self._may_save)
+        if not (is_wanted and is_training and self.can_save()) or self._saved_s is None:
             return False
-        if self._is_owed and now_s >= self._not_before_s:
+        if (self._is_owed or self._is_requested) and now_s >= self._not_before_s:
             return True
         wait_s = safety.interval_s(self.every, self._exposure(now_s), self._save_s())
         if now_s < max(self._saved_s + wait_s, self._not_before_s):
@@ -277,7 +318,7 @@ class SafetySaves:
         call, arrivals = self.calls.call_of(rank), current.waiting.values()
         can_save, scripts = self.can_save(), self._newest(call, is_ours=False)
         are_ready = len({x.step for x in arrivals}) == 1 and all(x.can_save for x in arrivals)
-        if not (self._is_on and can_save and are_ready) or self._is_stopping:
+        if not (self._may_save and can_save and are_ready) or self._is_stopping:
             return False
         doubt = next((each.doubt for each in arrivals if each.doubt), None)
         if call != LOOP_CALL and self._history.script_amends_saves:
@@ -290,15 +331,19 @@ class SafetySaves:
         if doubt and self._must_be_exact(call):
             self._switch_off(doubt)
         elif free_bytes < needed_bytes:
-            self._switch_off(
+            shortage = (
                 f"one of ours and one of the script's take about {format_size(needed_bytes)}, "
                 f"and the disk has {format_size(free_bytes)} free"
             )
+            if self._is_requested:  # the user may make room, and ask again
+                self._shortage = shortage
+                return False
+            self._switch_off(shortage)
         elif not self.has_ram_for(can_save):
             self.say("no safety checkpoints while host RAM has no room for a save")
-            self._saved_s = time.monotonic()
+            self._saved_s, self._shortage = time.monotonic(), "host RAM has no room for a save"
             return False
-        return self._is_on
+        return self._may_save
 
     def _vote(self, current: _Round, can: bool) -> None:
         current.has_voted, current.deadline_s = True, math.inf
@@ -354,7 +399,7 @@ class SafetySaves:
 
     def _switch_off(self, reason: str) -> None:
         if not self.has_failed:
-            self.has_failed = True
+            self.has_failed, self._why_off = True, reason
             self.say(f"going on without {SAFETY_FEATURE}: {reason}")
 
     def _make_way_for(self, call: int, path: Path) -> None:

@@ -20,7 +20,7 @@ _ROOM_FOR_A_SAVE = 1.1
 _GUESS_MAY_BE_SHORT_BY = 2  # an evaluation's rows may be longer than the training's
 _CHEAP_SAVE_S = 5
 _COST_NO_STEP = (Cause.SUCCESS, Cause.RESCUED, Cause.TERMINATED, Cause.TIME_LIMIT)
-_ASKED_FOR = (Cause.INTERRUPTED, Cause.DIFFERENT_JOB)
+_ASKED_FOR = (Cause.INTERRUPTED, Cause.STOPPED, Cause.DIFFERENT_JOB)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,18 @@
 import signal
 from dataclasses import dataclass
 
-from safelaunch.causes import MEMORY_CAUSES, Cause, Failure, Sign
-from safelaunch.errors import SafelaunchError
+from safelaunch.causes import MEMORY_CAUSES, STOP_REQUEST, Cause, Failure, Sign
+from safelaunch.errors import EXIT_UNFINISHED, SafelaunchError
 from safelaunch.failures.policy import diagnosis as symptoms
-from safelaunch.failures.policy.diagnosis import signal_of
+from safelaunch.failures.policy.diagnosis import cause_of_stop, signal_of
 from safelaunch.failures.policy.exceptions import transient_kind
 from safelaunch.failures.policy.outcome import Outcome
 from safelaunch.failures.policy.retry import RETRIED_CAUSES
 from safelaunch.host.policy import LimitKind, Space
 from safelaunch.sizes import MIB, format_size
 from safelaunch.wording import name_ranks, plural, signal_name, when
+
+_STOPPERS = {Cause.TIME_LIMIT: "the time limit", Cause.STOPPED: "`safelaunch stop`"}
 
 
 def _sentence(blamed: Failure | None, verb: str) -> str:
@@ -115,9 +117,8 @@ def _explain_timeout(outcome: Outcome) -> list[str]:
 
 
 def _explain_stop(outcome: Outcome) -> list[str]:
-    cause = "the time limit"
-    if outcome.diagnosis.cause != Cause.TIME_LIMIT:
-        cause = signal_name(outcome.diagnosis.signal or signal.SIGTERM)
+    diagnosis = outcome.diagnosis
+    cause = _STOPPERS.get(diagnosis.cause) or signal_name(diagnosis.signal or signal.SIGTERM)
     saved = f", after all ranks saved step {outcome.saved_step}" * (outcome.saved_step is not None)
     return [f"stopped by {cause}{saved}"]
 
@@ -181,7 +182,7 @@ def _headline(outcome: Outcome) -> list[str]:
             return _explain_timeout(outcome)
         case Cause.STALLED:
             return [f"{_sentence(blamed, 'hung')}, and --stall-timeout has passed"]
-        case Cause.INTERRUPTED | Cause.TERMINATED | Cause.TIME_LIMIT:
+        case Cause.INTERRUPTED | Cause.TERMINATED | Cause.TIME_LIMIT | Cause.STOPPED:
             return _explain_stop(outcome)
         case Cause.DIFFERENT_JOB | Cause.NODE_LOST:
             return outcome.refusal.splitlines()
@@ -208,6 +209,7 @@ class Ending:
     is_clean: bool = False  # a success in which no rank failed, unlike some of `train.py | tee`
     has_progressed: bool = False  # the launch has left a newer checkpoint
     is_resumable: bool = True
+    is_stop_wanted: bool = False  # by `safelaunch stop`, whatever came first and ended the launch
 
 
 class LaunchOverError(SafelaunchError):
@@ -224,6 +226,13 @@ def ending_of(outcome: Outcome) -> Ending:
     is_clean = cause == Cause.SUCCESS and not outcome.evidence.failures
     lines = tuple(explain(outcome))
     return Ending(cause, outcome.exit_status, lines, stop_signal, is_clean=is_clean)
+
+
+def ending_between_attempts(stop_signal: int) -> Ending:
+    if stop_signal == STOP_REQUEST:
+        return Ending(Cause.STOPPED, EXIT_UNFINISHED, (f"stopped by {_STOPPERS[Cause.STOPPED]}",))
+    lines = (f"stopped by {signal_name(stop_signal)}",)
+    return Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
 
 
 def has_last_words(outcome: Outcome, nodes: int) -> bool:

@@ -68,6 +68,10 @@ def _age_in_beats(sighting: Sighting) -> float:
     return (sighting.now_s - sighting.heartbeat.time_s) / sighting.heartbeat.every_s
 
 
+def is_recent(heartbeat: Heartbeat, age_s: float) -> bool:
+    return age_s < _SILENT_BEATS * heartbeat.every_s
+
+
 def patience_s(sighting: Sighting) -> float:
     """How long a heartbeat must stand still for its run to count as dead."""
     looks_dead = _is_lock_free(sighting) or _age_in_beats(sighting) > _LONG_DEAD_BEATS
@@ -89,5 +93,5 @@ def judge(sighting: Sighting) -> Liveness:
         return Liveness.DEAD
     if sighting.has_changed:
         return Liveness.LIVE
-    is_recent = _age_in_beats(sighting) < _SILENT_BEATS
-    return Liveness.LIKELY_LIVE if is_recent else Liveness.LIKELY_DEAD
+    age_s = sighting.now_s - sighting.heartbeat.time_s
+    return Liveness.LIKELY_LIVE if is_recent(sighting.heartbeat, age_s) else Liveness.LIKELY_DEAD

@@ -24,7 +24,13 @@ _MOST_DOUBTED = 1000
 _CAUSES = frozenset(value for name, value in vars(Cause).items() if name.isupper())
 _REMEDY_NAMES = frozenset(row.name for row in REMEDIES)
 # Whatever else went wrong on another node, these say what the user or Slurm wants.
-_OVERRIDING = (Cause.INTERRUPTED, Cause.DIFFERENT_JOB, Cause.TERMINATED, Cause.TIME_LIMIT)
+_OVERRIDING = (
+    Cause.INTERRUPTED,
+    Cause.DIFFERENT_JOB,
+    Cause.STOPPED,
+    Cause.TERMINATED,
+    Cause.TIME_LIMIT,
+)
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Number = Annotated[int, Meta(ge=-10_000, le=1 << 62)]  # a loop's calls are below 0

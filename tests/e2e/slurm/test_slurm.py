@@ -13,6 +13,7 @@ from safelaunch.host.processes import host_oom_kills
 from safelaunch.sizes import MIB
 from tests import harness
 from tests.e2e.nodes import OFFLOAD, training, undisturbed_weights
+from tests.e2e.steering import PAUSES, save_and_stop
 from tests.e2e.support import DIRECT, result_in, span, steps_in, undisturbed
 from tests.jobs.plan_models import LLAMA_2_7B, write_llama
 from tests.jobs.plan_reading import write
@@ -83,6 +84,25 @@ def test_a_job_longer_than_its_time_limit_completes_with_no_step_done_twice(clus
     assert job.finish() == "COMPLETED", job.output
     assert job.field("RestartCnt") == "1"
     assert re.search(r"stopped by the time limit, after all ranks saved step \d", job.output)
+    assert steps_in(tmp_path) == span(1, 12)
+    assert result_in(tmp_path)["weights"] == undisturbed_weights()
+
+
+def test_a_job_is_saved_and_stopped_from_outside_and_is_not_requeued(cluster, tmp_path):
+    def submit(env):
+        flags = ["--gpus-per-node=1", "--mem=4G"]
+        args = [harness.tiny_model(), "--arguments", json.dumps({"save_steps": 8})]
+        name, script = "multi-node.sbatch", "cluster_train.py"
+        return submit_config(cluster, tmp_path, name, script, flags, args, env)
+
+    job = submit(PAUSES)
+    # As on a login node, the job's processes and its network are out of sight.
+    outside = ["unshare", "--pid", "--net", "--fork", "--mount-proc"]
+    save_and_stop(tmp_path, lambda path: job.wait_for(path.exists), prefix=outside)
+    assert (job.finish(), job.field("RestartCnt")) == ("FAILED", "0"), job.output
+    assert "stopped by `safelaunch stop`, after all ranks saved step 7" in job.output
+    again = submit({})
+    assert again.finish() == "COMPLETED", again.output
     assert steps_in(tmp_path) == span(1, 12)
     assert result_in(tmp_path)["weights"] == undisturbed_weights()
 
