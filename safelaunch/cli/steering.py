@@ -110,8 +110,8 @@ class Request:
                 return answer
             if is_over:
                 return None
-            if answer and answer.text and waited_s > _SAY_WHY_AFTER_S:
-                self._say(f"waiting for {answer.text}")
+            if answer and waited_s > _SAY_WHY_AFTER_S:
+                self._say(f"waiting for {answer.text or 'the run, which is between two attempts'}")
             elif not self.was_heard:
                 self._mind_silence(look, waited_s)
             pause()

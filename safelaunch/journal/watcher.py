@@ -1,5 +1,6 @@
 """Telling live runs from dead ones, and waiting where only time can tell."""
 
+import functools
 import os
 import signal
 import socket
@@ -62,6 +63,9 @@ class RunWatcher:
     def __init__(self, say: Callable[[str], None] = lambda _: None) -> None:
         self._say = say
         self._seen: dict[Path, tuple[Heartbeat, float, bool]] = {}
+        # Asked once for a thousand runs.
+        self._is_local = functools.cache(mounts.is_local)
+        self._boot_id = boot_id()
 
     def _sighting(
         self, folder: Path, heartbeat: Heartbeat, is_alive: bool | None, is_same_kernel: bool
@@ -71,7 +75,7 @@ class RunWatcher:
             since_s, has_changed = time.monotonic(), True
         self._seen[folder] = heartbeat, since_s, has_changed
         is_open = is_alive is None and not heartbeat.has_ended
-        may_probe = is_open and heartbeat.has_local_lock and mounts.is_local(folder)
+        may_probe = is_open and heartbeat.has_local_lock and self._is_local(folder.parent)
         return Sighting(
             heartbeat,
             time.time(),
@@ -82,13 +86,13 @@ class RunWatcher:
             has_changed,
         )
 
-    def _by_heartbeat(self, folder: Path, heartbeat: Heartbeat) -> Sighting:
+    def by_heartbeat(self, folder: Path, heartbeat: Heartbeat) -> Sighting:
         if heartbeat.has_ended:
             return Sighting(heartbeat, time.time())
+        is_same_kernel = bool(heartbeat.boot_id) and heartbeat.boot_id == self._boot_id
         is_alive = identity.is_alive(heartbeat.pid_scope, heartbeat.pid, heartbeat.start_ticks)
         if is_alive and heartbeat.folder != os.path.realpath(folder):
             is_alive = None
-        is_same_kernel = bool(heartbeat.boot_id) and heartbeat.boot_id == boot_id()
         return self._sighting(folder, heartbeat, is_alive, is_same_kernel)
 
     def _by_journal(self, folder: Path, history: History, is_lock_free: bool) -> Sighting:
@@ -112,12 +116,12 @@ class RunWatcher:
         """Does not wait."""
         claim = latest_claim(folder)
         heartbeat, launch = parse_heartbeat(claim[1]), next(reversed(history.launches), None)
-        sighting = self._by_heartbeat(folder, heartbeat) if heartbeat else None
+        sighting = self.by_heartbeat(folder, heartbeat) if heartbeat else None
         is_released = not (launch and launch.has_heartbeat)
         if sighting and (judge(sighting) is not Liveness.DEAD or not is_released):
             return Look(judge(sighting), claim, sighting)
         is_locked = None
-        if is_released or mounts.is_local(folder):
+        if is_released or self._is_local(folder.parent):
             is_locked = locks.is_locked(folder / JOURNAL_NAME)
         if is_locked:
             return Look(Liveness.LIVE, claim)

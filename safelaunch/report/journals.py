@@ -32,9 +32,9 @@ def _newest_first(*runs_folders: Path) -> list[Path]:
     written_s = {}
     for folder in folders:
         with suppress(OSError):
-            if (status := (folder / JOURNAL_NAME).stat()).st_size:
+            if (status := os.stat(f"{folder}/{JOURNAL_NAME}")).st_size:
                 written_s[folder] = status.st_mtime
-    return sorted(written_s, key=lambda folder: (written_s[folder], folder), reverse=True)
+    return sorted(written_s, key=lambda folder: (written_s[folder], str(folder)), reverse=True)
 
 
 def runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
@@ -54,7 +54,7 @@ def runs_here(state_folder: Path, environ: Mapping[str, str]) -> list[Path]:
 
 def _state_folder_of(run_folder: Path) -> Path:
     own = run_folder.parent.parent
-    return own.parent.parent if own.parent.name == "nodes" and own.name.isdecimal() else own
+    return own if is_node_0s(run_folder) else own.parent.parent
 
 
 def _saving_in(folder: str, runs: list[Path]) -> Iterator[Path]:
@@ -119,7 +119,8 @@ def find_run(wanted: str | None, state_folder: Path, environ: Mapping[str, str])
 
 
 def is_node_0s(run_folder: Path) -> bool:
-    return _state_folder_of(run_folder) == run_folder.parent.parent
+    above = run_folder.parts[-4:-2]
+    return not (len(above) == 2 and above[0] == "nodes" and above[1].isdecimal())
 
 
 def other_parts(folder: Path, joined: Joined) -> Iterator[Path]:

@@ -3,10 +3,10 @@
 import functools
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -16,10 +16,10 @@ from safelaunch.journal.heartbeat import heartbeat_path, latest_claim, parse_hea
 from safelaunch.journal.mailbox import read_status
 from safelaunch.journal.policy import records
 from safelaunch.journal.policy.history import History
-from safelaunch.journal.policy.liveness import Liveness, is_recent
+from safelaunch.journal.policy.liveness import Liveness, Sighting, is_recent, judge
 from safelaunch.journal.policy.records import Record, Saved
 from safelaunch.journal.policy.status import Figures
-from safelaunch.journal.watcher import Look, RunWatcher, written_s
+from safelaunch.journal.watcher import RunWatcher, written_s
 from safelaunch.protocol.debug import suppress
 from safelaunch.report.journals import is_node_0s, other_parts
 from safelaunch.report.policy.standing import Standing, state_of
@@ -33,6 +33,12 @@ _OUTLINE = (
     records.AttemptEnded,
     records.LaunchEnded,
 )
+_watcher = functools.cache(RunWatcher)
+
+
+class _Life(NamedTuple):
+    is_live: bool
+    silent_s: float | None = None  # where nothing surer than its heartbeat's age shows that
 
 
 def _backwards(data: bytes, kind: type[_RecordT]) -> Iterator[tuple[int, _RecordT]]:
@@ -53,7 +59,8 @@ def _outline(data: bytes) -> History:
 
 def _journal_of(folder: Path) -> bytes:
     try:
-        return (folder / JOURNAL_NAME).read_bytes()
+        with open(f"{folder}/{JOURNAL_NAME}", "rb", buffering=0) as file:
+            return file.read()
     except OSError as error:
         raise UsageError(f"cannot read {folder / JOURNAL_NAME}: {error.strerror}") from error
 
@@ -63,7 +70,7 @@ def outline_of(folder: Path) -> History:
 
 
 @functools.cache
-def _new_file_in(folder: Path) -> os.stat_result | None:
+def _new_file_in(folder: str) -> os.stat_result | None:
     """It shows our uid and the time as the file system has them."""
     with suppress(OSError), tempfile.TemporaryFile(dir=folder) as file:
         return os.fstat(file.fileno())
@@ -73,40 +80,43 @@ def _new_file_in(folder: Path) -> os.stat_result | None:
 def other_owner(folder: Path) -> int | None:
     """The uid of the run's owner, unless that is us."""
     with suppress(OSError):
-        uid = (folder / JOURNAL_NAME).stat().st_uid
+        uid = os.stat(f"{folder}/{JOURNAL_NAME}").st_uid
         is_ours = uid == os.geteuid() or (
-            (new := _new_file_in(folder.parent)) and new.st_uid == uid
+            (new := _new_file_in(os.path.dirname(folder))) and new.st_uid == uid
         )
         return None if is_ours else uid
     return None
 
 
-def _silent_s(folder: Path, look: Look) -> float | None:
-    """By the file system's clock, since ours and the job's may disagree."""
-    if look.sighting is None or look.liveness in (Liveness.LIVE, Liveness.DEAD):
-        return None
-    heartbeat, new = look.sighting.heartbeat, _new_file_in(folder.parent)
-    is_original = Path(heartbeat.folder).parts[-4:] == folder.absolute().parts[-4:]
-    if new and is_original:  # a copy's files are as young as the copy
-        return max(0, new.st_mtime - written_s(heartbeat_path(folder, look.claim[0])))
-    return max(0, look.sighting.now_s - heartbeat.time_s)
+def _is_alike(recorded: str, folder: str) -> bool:
+    """A project may be mounted elsewhere here. A copy of it has another name."""
+    return recorded.split("/")[-4:] == folder.split("/")[-4:]
 
 
-def _is_live(look: Look, silent_s: float | None) -> bool:
-    if look.sighting is None or silent_s is None:
-        return look.liveness.is_live
-    return is_recent(look.sighting.heartbeat, silent_s)
+def _life(folder: Path, claim: int, sighting: Sighting) -> _Life:
+    if (liveness := judge(sighting)) in (Liveness.LIVE, Liveness.DEAD):
+        return _Life(liveness.is_live)
+    heartbeat, new = sighting.heartbeat, _new_file_in(os.path.dirname(folder))
+    silent_s = sighting.now_s - heartbeat.time_s
+    # The file system's clock is the same for all machines, but a copy's files are young.
+    if new and _is_alike(heartbeat.folder, os.path.abspath(folder)):
+        silent_s = new.st_mtime - written_s(heartbeat_path(folder, claim))
+    return _Life(is_recent(heartbeat, silent_s), max(0, silent_s))
+
+
+def _life_of(folder: Path, claim: tuple[int, bytes], outline: Callable[[], History]) -> _Life:
+    """Does not wait, and reads the journal only of a run that has no heartbeat."""
+    if heartbeat := parse_heartbeat(claim[1]):
+        return _life(folder, claim[0], _watcher().by_heartbeat(folder, heartbeat))
+    if (history := outline()).outcome is not None:
+        return _Life(False)
+    look = _watcher().look(folder, history)
+    return _life(folder, claim[0], look.sighting) if look.sighting else _Life(look.liveness.is_live)
 
 
 def _looks_live(folder: Path) -> bool:
-    heartbeat = parse_heartbeat(latest_claim(folder)[1])
-    if heartbeat and heartbeat.has_ended:
-        return False
     with suppress(UsageError):
-        history = outline_of(folder)
-        if heartbeat or history.outcome is None:
-            look = RunWatcher().look(folder, history)
-            return _is_live(look, _silent_s(folder, look))
+        return _life_of(folder, latest_claim(folder), lambda: outline_of(folder)).is_live
     return False
 
 
@@ -141,13 +151,10 @@ def _journalled_figures(data: bytes) -> Figures:
 def standing_of(folder: Path) -> Standing:
     """As this one node's files tell it."""
     history = _outline(data := _journal_of(folder))
-    claim, contents = latest_claim(folder)
-    heartbeat, is_live, silent_s = parse_heartbeat(contents), False, None
-    if history.outcome is None or (heartbeat and not heartbeat.has_ended):
-        look = RunWatcher().look(folder, history)
-        silent_s = _silent_s(folder, look)
-        is_live = _is_live(look, silent_s)
-    status = read_status(folder, claim)
+    claim, path = latest_claim(folder), os.path.abspath(folder)
+    is_live, silent_s = _life_of(folder, claim, lambda: history)
+    status = read_status(folder, claim[0]) if claim[0] else None
+    heartbeat = parse_heartbeat(claim[1]) if is_live else None
     figures = status.figures if status and status.figures.attempt else _journalled_figures(data)
     is_in_attempt = history.attempt_ended_s == float("inf")
     if is_live and is_in_attempt and status and status.figures.attempt != history.attempts:
@@ -156,8 +163,8 @@ def standing_of(folder: Path) -> Standing:
         figures = msgspec.structs.replace(figures, step=history.endings[-1].last_step)
     is_stopping = (status and status.is_stopping) or (heartbeat and heartbeat.is_stopping)
     return Standing(
-        id=folder.absolute().name,
-        folder=str(folder.absolute()),
+        id=os.path.basename(path),
+        folder=path,
         state=state_of(history.outcome, is_live),
         outcome=history.outcome,
         script=history.opened.script if history.opened else None,

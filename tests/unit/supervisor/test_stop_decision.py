@@ -81,3 +81,12 @@ def test_with_no_news_the_decisions_come_to_rest(snapshot, facts, status):
         snapshot = replace(snapshot, stop=decision.stop)
         actions.append(decision.action)
     assert actions[-1] not in (Action.SAVE, Action.STOP)
+
+
+def test_a_requested_stop_has_no_deadline_and_is_called_off_if_its_save_fails():
+    stopping = after(TRAINING, Finding(Diagnosis(Cause.STOPPED), has_time_to_save=True))
+    assert decide(replace(stopping, now_s=10_000)).action is Action.GO_ON
+    saved = decide(replace(stopping, has_saved=True))
+    assert (saved.action, saved.reason.cause) == (Action.KILL, Cause.STOPPED)
+    failed = decide(replace(stopping, save_has_failed=True))
+    assert (failed.action, failed.stop) == (Action.GO_ON, Stop())
