@@ -4,14 +4,13 @@ A line that was cut short or damaged is skipped, so the file survives SIGKILL at
 A long one is replaced, in one rename, by a shorter one that adds up to the same.
 """
 
-import functools
 import json
 import math
-import operator
 import os
+import re
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -34,10 +33,11 @@ _COMPACT_AFTER_BYTES = MIB // 2  # of growth, or else after doubling
 _RESERVED_BYTES = MIB // 16
 _RESERVED_RECORDS = 8
 _MOST_UNWRITTEN_BYTES = 8 * MIB
-_ANY_RECORD = functools.reduce(operator.or_, Record.__subclasses__())
+_KINDS = {kind.__struct_config__.tag: kind for kind in Record.__subclasses__()}
+_BODY_AT = len('{"crc":"00000000","record":')
 
 
-def _encode(record: Record) -> bytes:
+def encode(record: Record) -> bytes:
     # The standard encoder, since a file name need not be valid UTF-8 and msgspec's insists.
     body = json.dumps(msgspec.to_builtins(record), separators=(",", ":")).encode()
     return b'{"crc":"%08x","record":%b}\n' % (zlib.crc32(body), body)
@@ -45,26 +45,39 @@ def _encode(record: Record) -> bytes:
 
 def parse(data: bytes) -> tuple[list[Record], int]:
     """The records, and how many lines were damaged. Kinds from a later release are passed over."""
+    return _parse_lines(filter(None, data.splitlines()))
+
+
+def _parse_lines(lines: Iterable[bytes]) -> tuple[list[Record], int]:
     found, damaged_lines = [], 0
-    for line in filter(None, data.splitlines()):
-        body = line[27:-1]
+    for line in lines:
+        body = line[_BODY_AT:-1]
         if line != b'{"crc":"%08x","record":%b}' % (zlib.crc32(body), body):
             damaged_lines += 1
             continue
         try:
-            found.append(msgspec.convert(json.loads(body), _ANY_RECORD, str_keys=True))
-        except (ValueError, msgspec.ValidationError):
+            fields = json.loads(body.decode())
+            found.append(msgspec.convert(fields, _KINDS[fields["kind"]], str_keys=True))
+        except (ValueError, LookupError, TypeError, msgspec.ValidationError):
             log_swallowed()
             continue
     return found, damaged_lines
 
 
-def read_records(path: Path) -> list[Record]:
+def _lines_of(data: bytes, kinds: Iterable[type[Record]]) -> Iterable[bytes]:
+    tags = "|".join(str(kind.__struct_config__.tag) for kind in kinds)
+    for match in re.finditer(rf'","record":{{"kind":"(?:{tags})"[^\r\n]*'.encode(), data):
+        yield data[data.rfind(b"\n", 0, match.start()) + 1 : match.end()]
+
+
+def read_records(path: Path, *kinds: type[Record]) -> list[Record]:
+    """All, or only those of these kinds, which is far quicker."""
     try:
-        return parse(path.read_bytes())[0]
+        data = path.read_bytes()
     except OSError:
         log_swallowed()
         return []
+    return (_parse_lines(_lines_of(data, kinds)) if kinds else parse(data))[0]
 
 
 def read_history(path: Path) -> History:
@@ -116,7 +129,7 @@ class Journal:
         self.confirm_claim()
         record = msgspec.structs.replace(record, time_s=record.time_s or time.time())
         self.history.apply(record)
-        line = _encode(record)
+        line = encode(record)
         if len(self._unwritten) < _MOST_UNWRITTEN_BYTES:
             self._unwritten += line
         else:
@@ -184,7 +197,7 @@ class Journal:
         self.rewrite(compacted(past, set(filter(os.path.exists, paths))))
 
     def rewrite(self, records: list[Record]) -> None:
-        data = b"".join(map(_encode, records))
+        data = b"".join(map(encode, records))
         self._replace_file(data)
         vars(self.history).update(vars(History(records)))  # others hold this very object
         self._compact_at_bytes = len(data) + max(len(data), _COMPACT_AFTER_BYTES)

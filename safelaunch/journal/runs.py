@@ -1,6 +1,7 @@
 """The state folder and its runs: finding them, telling the live ones, and taking hold of one."""
 
 import errno
+import fnmatch
 import hashlib
 import json
 import os
@@ -16,7 +17,15 @@ from safelaunch.journal.policy import rewriting as relocation
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.identity import PastRun
 from safelaunch.journal.policy.liveness import Liveness
-from safelaunch.journal.policy.records import Kept, Record, Relocated, Saved
+from safelaunch.journal.policy.records import (
+    Kept,
+    Launched,
+    LaunchEnded,
+    Record,
+    Relocated,
+    RunOpened,
+    Saved,
+)
 from safelaunch.journal.watcher import RunWatcher
 from safelaunch.protocol.debug import log_swallowed, suppress
 
@@ -71,12 +80,13 @@ def serial_of(folder: Path) -> int:
 
 def run_folders(state_folder: Path, key: str = "*") -> list[Path]:
     """By the time that each was last written, oldest first."""
-    written_ns = {}
-    for path in state_folder.glob(f"runs/{key}-*/{JOURNAL_NAME}"):
-        if path.parent.name.rpartition("-")[2].isdecimal():
-            with suppress(OSError):
-                written_ns[path.parent] = path.stat().st_mtime_ns
-    return sorted(written_ns, key=lambda folder: (written_ns[folder], serial_of(folder)))
+    runs, order = state_folder / "runs", {}
+    with suppress(OSError):
+        for name in fnmatch.filter(os.listdir(runs), f"{key}-*"):
+            if (serial := name.rpartition("-")[2]).isdecimal():
+                with suppress(OSError):
+                    order[name] = os.stat(f"{runs}/{name}/{JOURNAL_NAME}").st_mtime_ns, int(serial)
+    return [runs / name for name in sorted(order, key=order.__getitem__)]
 
 
 def _if_relocated(folder: Path, past: list[Record], is_at_home: bool) -> list[Record] | None:
@@ -97,10 +107,28 @@ def _if_relocated(folder: Path, past: list[Record], is_at_home: bool) -> list[Re
     return [*relocation.relocated(past, old_root, new_root), mark]
 
 
+class _LazyHistory(History):
+    """Reads a run's launches at once, and the rest when any of it is first asked for.
+
+    A launch looks at the launches of every run of its command, and at the saves of one or two.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        outline = History(read_records(folder / JOURNAL_NAME, RunOpened, Launched, LaunchEnded))
+        self.opened, self.launches, self.outcome = outline.opened, outline.launches, outline.outcome
+        self._unread: Path | None = folder
+
+    def __getattr__(self, name: str) -> object:
+        if folder := vars(self).pop("_unread", None):
+            past = read_records(folder / JOURNAL_NAME)
+            whole = History(_if_relocated(folder, past, is_at_home=True) or past)
+            vars(self).update(vars(whole) | vars(self))
+        return object.__getattribute__(self, name)
+
+
 def past_run(folder: Path, watcher: RunWatcher) -> PastRun:
     """Does not wait, so `is_live` may be a guess. Opening the journal makes sure."""
-    past = read_records(folder / JOURNAL_NAME)
-    history = History(_if_relocated(folder, past, is_at_home=True) or past)
+    history = _LazyHistory(folder)
     look = watcher.look(folder, history)
     is_another_users = not os.access(folder / JOURNAL_NAME, os.W_OK)
     return PastRun(

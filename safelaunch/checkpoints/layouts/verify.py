@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -64,18 +65,17 @@ def losses(folders: Sequence[Path]) -> dict[Path, str]:
 
     Two with the very same files have lost none: the job has changed, say to fewer ranks.
     """
-    files = {folder: _unrecorded_files(folder) for folder in folders}
+    series: dict[str, dict[Path, frozenset[str]]] = {}
+    for folder in folders:
+        series.setdefault(series_of(folder), {})[folder] = _unrecorded_files(folder)
     found = {}
-    for folder, own in files.items():
-        siblings = [
-            each for each in files if each != folder and series_of(each) == series_of(folder)
-        ]
-        if any(files[each] == own for each in siblings):
-            continue
-        for sibling in siblings:
-            if own < files[sibling] and not _is_another_job(folder, sibling):
-                found[folder] = f"{min(files[sibling] - own)} is missing, and {sibling.name} has it"
-                break
+    for files in series.values():
+        counts = Counter(files.values())
+        for folder, own in files.items():
+            for sibling, theirs in files.items() if counts[own] == 1 else ():
+                if own < theirs and not _is_another_job(folder, sibling):
+                    found[folder] = f"{min(theirs - own)} is missing, and {sibling.name} has it"
+                    break
     return found
 
 
