@@ -4,21 +4,24 @@ Each method checks the journal for itself, and leaves alone a path that this run
 """
 
 import errno
+import filecmp
 import os
 import shutil
 from collections.abc import Collection, Iterable, Sequence
 from itertools import count, filterfalse
 from pathlib import Path
 
-from safelaunch.checkpoints.manifest import SET_ASIDE
+from safelaunch.checkpoints.manifest import SET_ASIDE, first_change
+from safelaunch.checkpoints.policy.links import RECORD_NAME
 from safelaunch.host.files import are_apart, birth_time_s, is_deleted_but_open, nearest_existing
 from safelaunch.journal.file import Journal
-from safelaunch.journal.policy.records import SetAside
+from safelaunch.journal.policy.records import Linked, SetAside, Unlinked
 from safelaunch.protocol.debug import log_swallowed, suppress
 
 # safetensors 0.8 writes to such a file beside its target, and then renames it.
 _NATIVE_DRAFT = ".tmp??????"
 _TAG_MARK = "+"
+LINK_DRAFT_NAME = ".safelaunch-draft"  # a file on its way into a link, or out of it
 # Of a rename, for where the folder lies or whose it is.
 _FINAL_REFUSALS = (errno.EXDEV, errno.EBUSY, errno.EACCES)
 
@@ -74,6 +77,21 @@ def _move(folder: Path, names: Sequence[str], places: Sequence[Path], label: str
         else:
             return target
     raise failure
+
+
+def _move_file(source: Path, target: Path) -> None:
+    """Perhaps to another file system. `target` is never there in part."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        os.rename(source, target)
+        return
+    shutil.copy2(source, draft := target.with_name(LINK_DRAFT_NAME))
+    os.rename(draft, target)
+
+
+def _have_same_bytes(path: Path, other: Path) -> bool:
+    """Only files that differ in their times are read."""
+    return path.samefile(other) or filecmp.cmp(path, other)
 
 
 class Mover:
@@ -254,6 +272,43 @@ class Mover:
             if record.is_leftover and self._history.owns(record):
                 _move_back(Path(record.to, Path(record.path).name), Path(record.path))
                 _remove_if_empty(Path(record.to), Path(record.to).parent)
+
+    def original_of(self, link: Linked, name: str) -> Path:
+        """Where we keep this file of the link."""
+        for serial, folder in link.folders.items():
+            if Path(name).is_relative_to(folder):
+                return self._history.saves[serial].path / Path(name).relative_to(folder)
+        return self._journal.folder / name
+
+    def remove_link(self) -> Path | None:
+        """The files of the run's link that are as we wrote them. Returns it, if others stay.
+
+        A file that we have nowhere else is moved to where we keep it. Raises OSError if that fails.
+        """
+        if (link := self._history.link) is None or not self._history.owns(link):
+            return None
+        top = Path(link.path)
+        names = [
+            name
+            for name, identity in link.files.items()
+            if (top / name).resolve() == top.parent.resolve() / top.name / name
+            and not first_change(top, {name: identity})
+        ]
+        originals = {name: self.original_of(link, name) for name in names if name != RECORD_NAME}
+        for name, original in originals.items():
+            if not os.path.lexists(original):
+                _move_file(top / name, original)
+        for name in names:
+            with suppress(OSError):
+                if name == RECORD_NAME or _have_same_bytes(top / name, originals[name]):
+                    (top / name).unlink()
+        if not top.is_symlink():
+            with suppress(OSError):
+                (top / LINK_DRAFT_NAME).unlink()
+            folders = {top / each for name in link.files for each in Path(name).parents}
+            _remove_if_empty(*sorted(folders, reverse=True))
+        self._journal.append(Unlinked())
+        return top if os.path.lexists(top) else None
 
     def discard_run(self) -> None:
         """The journal of a launch that has turned out to belong to another run."""

@@ -10,6 +10,8 @@ from contextlib import closing
 from pathlib import Path
 
 from safelaunch.causes import Cause
+from safelaunch.checkpoints.importing import Importer, LinkFoundError
+from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.recovery import Recovery
 from safelaunch.errors import UsageError
@@ -53,6 +55,7 @@ def retire(journal: Journal, say: Callable[[str], None]) -> None:
     """A new run takes this one's place."""
     with closing(journal):
         manager = CheckpointManager(journal, say)
+        take_link_away(journal, say)
         manager.forget_deleted_folders()
         if journal.history.outcome is None:  # it crashed before it could tidy up
             for line in Recovery(journal, manager).recover():
@@ -63,12 +66,18 @@ def retire(journal: Journal, say: Callable[[str], None]) -> None:
 
 class OtherRuns:
     def __init__(
-        self, journal: Journal, belongs: Belongs, watcher: RunWatcher, say: Callable[[str], None]
+        self,
+        journal: Journal,
+        belongs: Belongs,
+        watcher: RunWatcher,
+        say: Callable[[str], None],
+        importer: Importer | None = None,
     ) -> None:
         self.found: dict[str, PastRun | None] = {}  # by output folder
         self._journal = journal
         self._state_folder = journal.folder.parent.parent
         self._belongs = belongs
+        self._importer = importer
         self._watcher = watcher
         self._say = say
 
@@ -76,8 +85,17 @@ class OtherRuns:
         """Before a loop's first save."""
         self.check_folder(str(Path(path).parent), path)
 
+    def _check_for_link(self, folder: str) -> None:
+        if self._importer is None:
+            return
+        history = self._journal.history
+        has_resumed = any(x.time_s < history.launches[-1].time_s for x in history.saves.values())
+        if link := self._importer.to_continue([folder], history, has_resumed):
+            raise LinkFoundError(link)
+
     def check_folder(self, folder: str, save: str | None = None) -> None:
         history = self._journal.history
+        self._check_for_link(folder)
         is_news = folder not in self.found
         if is_news and folder in history.save_folders():
             return
@@ -94,4 +112,5 @@ class OtherRuns:
             with suppress(RunIsLiveError):  # then its own launch looks after its checkpoints
                 journal = open_journal(other_folder, other.history, self._watcher, self._say)
                 with closing(journal):
+                    take_link_away(journal, self._say)
                     CheckpointManager(journal, self._say).keep_newest()

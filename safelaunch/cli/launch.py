@@ -9,6 +9,8 @@ from pathlib import Path
 
 from safelaunch.causes import Cause
 from safelaunch.checkpoints.handlers.guard import ResumeGuard
+from safelaunch.checkpoints.importing import LinkFoundError
+from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.mover import Mover
 from safelaunch.checkpoints.other_runs import OtherRunError, OtherRuns
@@ -18,6 +20,7 @@ from safelaunch.cli.console import Console, write
 from safelaunch.cli.request import Request
 from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, UsageError
 from safelaunch.failures.policy.ending import Ending, LaunchOverError
+from safelaunch.host.files import shown
 from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.journal.file import Journal
@@ -180,7 +183,9 @@ def _check_and_supervise(
 
         def supervise(journal: Journal) -> Ending:
             manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
-            others = OtherRuns(journal, finder.belongs, watcher, say)
+            importer = finder.importer if nodes.number == 0 else None
+            others = OtherRuns(journal, finder.belongs, watcher, say, importer)
+            take_link_away(journal, say)
             nodes.attach(journal, manager, settings, say)
             if group.obstacle:
                 _go_passive(journal, nodes, group.obstacle)
@@ -259,7 +264,13 @@ def _check_and_supervise(
         except OtherRunError as error:
             log_swallowed()
             finder.run_name = error.run_name
-        say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
+            say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
+        except LinkFoundError as error:
+            if nodes.count > 1:
+                raise
+            log_swallowed()
+            finder.link = error.link
+            say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
         Mover(journal).discard_run()
         journals.close()
         return supervise(open_run())

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from safelaunch.causes import Cause
 from safelaunch.checkpoints.flush import FLUSHING
+from safelaunch.checkpoints.linking import LINKING, Linker
 from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
 from safelaunch.checkpoints.policy.safety import size_bytes_of
 from safelaunch.errors import best_effort
@@ -25,6 +26,8 @@ from safelaunch.remedies.row import Adjustments
 from safelaunch.settings import Settings
 from safelaunch.sizes import format_size
 from safelaunch.wording import signal_name
+
+_STOPS = (Cause.TERMINATED, Cause.TIME_LIMIT, Cause.INTERRUPTED)
 
 
 class Closing:
@@ -89,10 +92,13 @@ class Closing:
             if is_continuable and (latest := own(self._manager.latest_good())):
                 how = "--resume" if cause in DELIBERATE_ENDINGS else "the same command"
                 verb = "continues from" if self._journal.catch_up() else "may not know of"
-                lines.append(f"{how} {verb} {shown_save(*latest)}")
+                where = f", in {shown(latest[1])}" * latest[0].is_private
+                lines.append(f"{how} {verb} {shown_save(*latest)}{where}")
                 if cause == Cause.DISK_FULL and latest[0].is_safety:
                     size = format_size(size_bytes_of(latest[0]))
                     lines.append(f"that one takes {size} of the disk, in {shown(latest[1])}")
+            linked = self._link(cause)
+            lines += linked if is_continuable else []
             self._manager.release_spare_backups()
             self._flush()
         if (leak := self._history.leak) and not any(leak in line for line in lines):
@@ -106,6 +112,7 @@ class Closing:
         lines = (f"stopped by {signal_name(stop_signal)}",)
         ending = Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
         self._nodes.leave(ending)
+        self._link(ending.cause)
         self._manager.release_spare_backups()
         self._flush()
         self._journal.append(records.LaunchEnded(ending.cause))
@@ -116,6 +123,12 @@ class Closing:
         how = "--resume" if ending.cause in DELIBERATE_ENDINGS else "the same command"
         self._say(f"{ending.lines[0]} while the checkpoint was read: {how} goes on from there")
         return ending
+
+    def _link(self, cause: str) -> list[str]:
+        """Ahead of the flush, which may take longer than we are given."""
+        with best_effort(LINKING, self._say):
+            return Linker(self._journal, self._manager).link(cause, is_stop=cause in _STOPS)
+        return []
 
     def _flush(self) -> None:
         with best_effort(FLUSHING, self._say):
@@ -128,6 +141,7 @@ class Closing:
             journal.append(
                 records.AttemptEnded(ending.cause, history.adjustments, history.adjustments)
             )
+        self._link(ending.cause)
         self._flush()
         journal.append(records.LaunchEnded(ending.cause))
         can_continue = (

@@ -18,6 +18,7 @@ from safelaunch.failures.policy.ending import Ending, LaunchOverError, ending_of
 from safelaunch.failures.policy.outcome import Outcome
 from safelaunch.failures.policy.retry import OUTAGE_CAUSES, Decision, for_a_new_launch
 from safelaunch.failures.retrier import Retrier
+from safelaunch.host.files import shown
 from safelaunch.host.processes import boot_id
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints, with_resume_flag
@@ -232,7 +233,9 @@ class Supervisor:
             verb = "is offered" if latest[0].call == LOOP_CALL else "resumes from"
             start = f"{verb} {shown_save(*latest)}"
         if number > 1:
-            self._say_once(", ".join([f"attempt {number} {start}", *changes]))
+            is_ours = latest and latest[0].is_private
+            where = f"; that checkpoint is in {shown(latest[1])}" if latest and is_ours else ""
+            self._say_once(", ".join([f"attempt {number} {start}", *changes]) + where)
         elif changes:
             self._say_once(f"to make it fit: {', '.join(changes)}")
         checkpoint = latest[0].within(latest[1]) if latest else None

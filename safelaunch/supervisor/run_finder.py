@@ -9,6 +9,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from safelaunch.checkpoints.importing import Importer
+from safelaunch.checkpoints.link_record import Link
 from safelaunch.checkpoints.other_runs import has_checkpoint, latest_saving_in, retire
 from safelaunch.errors import EXIT_UNFINISHED, SafelaunchError, UsageError
 from safelaunch.job.command import Command
@@ -53,6 +55,20 @@ def key_of(
     )
 
 
+def _portable_key(command: Command, environ: Mapping[str, str], output_folder: str | None) -> str:
+    """The same in a copy of the project, or with a copy of its output folder."""
+
+    def placeless(word: str) -> str:
+        flag, equals, value = word.rpartition("=")
+        is_output = value and os.path.realpath(value) == output_folder
+        return flag + equals + ("" if is_output else value.removeprefix(f"{Path.cwd()}/"))
+
+    words = [command.launcher, Path(command.script).name, *map(placeless, command.script_args)]
+    return continuation.run_key(
+        "", command.options, words, environ.get("SLURM_ARRAY_TASK_ID"), None
+    )
+
+
 class RunFinder:
     def __init__(
         self,
@@ -68,6 +84,7 @@ class RunFinder:
     ) -> None:
         """`output_folder` is what the command and the script's text say, which may not be all."""
         self.run_name: str | None = None  # set once the running script has shown whose it is
+        self.link: Link | None = None  # likewise, if it saves where a link lies
         self._state_folder = state_folder
         self._command = command
         self._settings = settings
@@ -91,6 +108,17 @@ class RunFinder:
             loose_key=key_of(command, settings, environ, loose=True),
             array_task=environ.get("SLURM_ARRAY_TASK_ID"),
             has_heartbeat=True,
+            portable_key=_portable_key(command, environ, output_folder),
+        )
+        self.importer = Importer(
+            state_folder,
+            self._launch,
+            None if command.launcher == "none" else command.script,
+            hints.variables,
+            watcher,
+            say,
+            resume=settings.resume and not settings.fresh,
+            is_one_node=can_begin_again,
         )
 
     def _runs_of_command(self) -> list[PastRun]:
@@ -214,6 +242,25 @@ class RunFinder:
                 folder.mkdir()
                 return open_journal(folder, History(), self._watcher, self._say)
 
+    def _link_to_continue(self, past: PastRun | None) -> Link | None:
+        """`past` is the run that the launch would continue otherwise."""
+        own = past.history if past else History()
+        folders = [*filter(None, [self._output_folder]), *own.outputs]
+        if own.link:
+            folders.append(str(Path(own.link.path).parent))
+        if self._settings.resume and not folders:
+            folders = self.importer.folders_of_this_command()
+        is_under_way = has_checkpoint(past) or own.link is not None
+        return self.link or self.importer.to_continue(folders, own, is_under_way)
+
+    def _import(self, link: Link, past: PastRun | None, runs: list[PastRun]) -> Journal:
+        record = self.importer.check(link)
+        if past:
+            retire(self._open(past), self._say)
+        journal = self._open_new(runs)
+        self.importer.fill(journal, link, record)
+        return journal
+
     def _open_chosen(self, leader: LeadersRun | None) -> Journal:
         requeued = self._requeued()
         runs = self._runs_of_command()
@@ -229,6 +276,9 @@ class RunFinder:
             past = self._once_ended(own_part) if own_part else past
         if choice.refusal:
             raise UsageError(choice.refusal)
+        if not leader and (link := self._link_to_continue(past if choice.continues else None)):
+            self.link = link  # should another launch take a run from under us
+            return self._import(link, past, runs)
         if choice.notice:
             self._say(choice.notice)
         if not (past and choice.continues):

@@ -35,6 +35,8 @@ class History:
         self.unfinished: dict[str, records.SaveBegan] = {}
         self.displaced: set[int] = set()  # saves whose folder was written over, or moved
         self.backups: dict[int, str] = {}
+        self.link: records.Linked | None = None
+        self.link_tokens: set[str] = set()  # with those of links that are gone
         self.flushed: set[int] = set()
         self.read_back: dict[tuple[int, str, tuple[int, ...]], records.FileReadBack] = {}
         self.script_amends_saves = False
@@ -115,6 +117,11 @@ class History:
                     self._probed_traits[record.call] = set(record.traits) & _DATA_TRAITS
             case records.CallEnded():
                 self.ended_calls[record.call] = record
+            case records.Linked():
+                self.link = record
+                self.link_tokens.add(record.token)
+            case records.Unlinked():
+                self.link = None
             case records.TrackerRun():
                 self.tracker_runs[record.key] = record.run
             case _:
@@ -186,7 +193,7 @@ class History:
     def is_in_project(self, path: PurePath | str) -> bool:
         return self.relocated is None or PurePath(path).is_relative_to(self.relocated.root)
 
-    def owns(self, record: Saved | records.SaveBegan | records.SetAside) -> bool:
+    def owns(self, record: Saved | records.SaveBegan | records.SetAside | records.Linked) -> bool:
         """In a copy of a project, what an earlier record names outside it is the original's."""
         is_own = self.relocated is None or record.time_s > self.relocated.time_s
         return is_own or self.is_in_project(record.path)

@@ -40,6 +40,7 @@ class Launched(Record, tag="launched", frozen=True):
     loose_key: str = ""
     array_task: str | None = None
     has_heartbeat: bool = False  # release 0.1 had only a lock on the journal
+    portable_key: str = ""  # `key`, without where the project and its output folder lie
 
 
 class Relocated(Record, tag="relocated", frozen=True):
@@ -244,6 +245,19 @@ class Saved(Record, tag="saved", frozen=True):
 class Kept(Record, tag="kept", frozen=True):
     serial: int
     backup: str | None = field(name="twin")  # None: released
+
+
+class Linked(Record, tag="linked", frozen=True):
+    """We are about to make this folder in the output folder, or have imported the run from it."""
+
+    path: str
+    token: str
+    folders: dict[int, str]  # by serial: where in it each save of ours lies
+    files: dict[str, tuple[int, int]]
+
+
+class Unlinked(Record, tag="unlinked", frozen=True):
+    """What was ours in the latest link is gone."""
 
 
 class Flushed(Record, tag="flushed", frozen=True):

@@ -1,6 +1,6 @@
 """A journal rewritten: shorter, for a run that lasts for weeks, or for a project that has moved."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import PurePath
 
 from msgspec.structs import replace
@@ -19,9 +19,11 @@ _RESTATED = (
     records.FileWritten,
     records.Flushed,
     records.Kept,
+    records.Linked,
     records.PutBack,
     records.SaveBegan,
     records.SaveDisowned,
+    records.Unlinked,
 )
 _CAPPED = (
     records.AttemptBegan,
@@ -41,6 +43,7 @@ _PATH_FIELDS: dict[type, tuple[str, ...]] = {
     records.FileWritten: ("folder",),
     records.Kept: ("backup",),
     records.Launched: ("run_folder",),
+    records.Linked: ("path",),
     records.OutputSeen: ("path",),
     records.SaveBegan: ("path",),
     records.SaveDisowned: ("path",),
@@ -50,7 +53,7 @@ _PATH_FIELDS: dict[type, tuple[str, ...]] = {
 
 
 def _needed_saves(history: History, on_disk: Collection[str]) -> set[int]:
-    needed = set(history.backups)
+    needed = {*history.backups, *(history.link.folders if history.link else ())}
     for ended in history.ended_calls.values():
         needed |= {ended.save, ended.best_save or ended.save}
     for call in {save.call for save in history.saves.values()}:
@@ -101,6 +104,7 @@ def compacted(past: Sequence[Record], on_disk: Collection[str]) -> list[Record]:
         *kept,
         *history.ended_calls.values(),
         *history.unfinished.values(),
+        *filter(None, [history.link]),
         *(write for writes in history.writes.values() for write in writes.values()),
         *(records.Kept(serial, backup) for serial, backup in history.backups.items()),
         *map(records.Flushed, sorted(history.flushed & serials)),
@@ -112,6 +116,10 @@ def compacted(past: Sequence[Record], on_disk: Collection[str]) -> list[Record]:
 def _paths_in(record: Record) -> dict[str, str]:
     values = {name: getattr(record, name) for name in _PATH_FIELDS.get(type(record), ())}
     return {name: value for name, value in values.items() if value}
+
+
+def with_paths(record: Record, moved: Callable[[str], str]) -> Record:
+    return replace(record, **{name: moved(path) for name, path in _paths_in(record).items()})
 
 
 def last_location(past: Sequence[Record], run_name: str) -> PurePath | None:
@@ -137,7 +145,4 @@ def relocated(past: Sequence[Record], old_root: PurePath, new_root: PurePath) ->
         is_inside = PurePath(path).is_relative_to(old_root)
         return str(new_root / PurePath(path).relative_to(old_root)) if is_inside else path
 
-    return [
-        replace(record, **{name: moved(path) for name, path in _paths_in(record).items()})
-        for record in past
-    ]
+    return [with_paths(record, moved) for record in past]
