@@ -11,7 +11,7 @@ from tests import harness
 
 PARTS = (
     "recovery", "safety", "overhead", "watchdog", "census", "loops", "loading", "evaluation",
-    "engines", "nodes", "estimate",
+    "engines", "nodes", "estimate", "scale",
 )  # fmt: skip
 
 

@@ -27,13 +27,14 @@ from tests import harness
 RUNS = 1000
 CHECKPOINTS = 1000
 REPEATS = 3
+FIRST_JOB = 8543000
 MOST_RSS_BYTES = 100 * MIB
 ARGUMENTS = f'{{"save_steps": 1, "max_steps": {CHECKPOINTS + 1}, "logging_steps": 1000}}'
 
 
 def start(project, slurm_job, restarts=0, **env):
     job = ["--num_processes", 1, harness.JOBS / "trainer_job.py", harness.tiny_model()]
-    env |= {"SLURM_JOB_ID": slurm_job, "SLURM_RESTART_COUNT": restarts}
+    env |= {"SLURM_JOB_ID": FIRST_JOB + slurm_job, "SLURM_RESTART_COUNT": restarts}
     env |= {"PATH": Path(sys.executable).parent}  # with no scontrol to ask about that job
     return harness.start_safelaunch([*job, "--arguments", ARGUMENTS], project, env=env)
 
@@ -53,7 +54,7 @@ def fill(project):
     for serial in range(2, RUNS):
         copy = shutil.copytree(first, first.with_name(f"{first.name[:-1]}{serial}"))
         records = (
-            replace(each, slurm_job=str(serial)) if isinstance(each, Launched) else each
+            replace(each, slurm_job=str(FIRST_JOB + serial)) if isinstance(each, Launched) else each
             for each in relocated(past, first, copy)
         )
         (copy / JOURNAL_NAME).write_bytes(b"".join(map(encode, records)))

@@ -29,6 +29,7 @@ from safelaunch.checkpoints.mover import Mover
 from safelaunch.host.files import shown
 from safelaunch.host.processes import boot_id
 from safelaunch.journal.file import Journal
+from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import LOOP_CALL, FileReadBack, HadRoom, Kept, Saved
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.disk import room_on_disk_bytes
@@ -64,6 +65,15 @@ def flaw(save: Saved, path: Path, deep: bool = False) -> str | None:
     names = (name for name in save.written or save.files if save.files[name][0] or save.written)
     problems = ((name, file_problem(path / name, deep)) for name in names)
     return next((f"{(path / name).name} {why}" for name, why in problems if why), None)
+
+
+def output_folder_of(history: History, call: int) -> Path:
+    """A loop's is the first that we know of, or else the working directory."""
+    if call > LOOP_CALL:
+        return Path(history.first_record(call).output_folder or ".")
+    own_saves = (x for x in history.saves.values() if x.call == LOOP_CALL and not x.is_adopted)
+    folders = [*map(Path, history.outputs), *(Path(x.location).parent for x in own_saves)]
+    return next(iter(folders), Path.cwd())
 
 
 class CheckpointManager:
@@ -258,13 +268,7 @@ class CheckpointManager:
                 self.remove_private(save)
 
     def output_folder(self, call: int) -> Path:
-        """A loop's is the first that we know of, or else the working directory."""
-        history = self._history
-        if call > LOOP_CALL:
-            return Path(history.first_record(call).output_folder or ".")
-        own_saves = (x for x in history.saves.values() if x.call == LOOP_CALL and not x.is_adopted)
-        folders = [*map(Path, history.outputs), *(Path(x.location).parent for x in own_saves)]
-        return next(iter(folders), Path.cwd())
+        return output_folder_of(self._history, call)
 
     def release_spare_backups(self) -> None:
         for serial in list(self._history.backups):

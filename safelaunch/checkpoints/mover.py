@@ -220,7 +220,7 @@ class Mover:
         writes = history.writes.get(str(folder), {})
         deletable = [x for x in owned if x in torn and x in writes and not writes[x].is_added]
         if deletable:
-            self._delete_latest_torn()
+            self.delete_latest_torn()
         label, source = folder.name, folder
         if not history.keeps(folder) and history.joined:
             label += f".node-{history.joined.node}"
@@ -231,7 +231,7 @@ class Mover:
         self._journal.append(SetAside(str(source), str(target), False, torn=tuple(deletable)))
         return target
 
-    def _delete_latest_torn(self) -> None:
+    def delete_latest_torn(self) -> None:
         if (record := self._history.latest_torn) is None or not self._history.owns(record):
             return
         top = Path(record.to)

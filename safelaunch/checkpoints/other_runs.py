@@ -45,7 +45,7 @@ def latest_saving_in(
     state_folder: Path, folder: str, watcher: RunWatcher, but: str = ""
 ) -> PastRun | None:
     """By its last part, which a project that has been moved still has."""
-    runs = runs_mentioning(state_folder, Path(folder).name, watcher)
+    runs = runs_mentioning(state_folder, f"/{Path(folder).name}", watcher)
     there = (x for x in runs if x.name != but and folder in x.history.save_folders())
     known = (settled(state_folder, run, watcher) for run in there if has_checkpoint(run))
     return next((run for run in known if not run.is_live), None)

@@ -6,60 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from safelaunch.checkpoints.layouts.verify import (
-    UNKNOWN_LAYOUT,
     Verdict,
     deep_read_bytes,
     find_checkpoints,
     judge_all,
 )
-from safelaunch.checkpoints.manager import flaw
-from safelaunch.checkpoints.manifest import first_change, is_saved_over, written_s
+from safelaunch.checkpoints.listing import complete
 from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import UsageError
-from safelaunch.journal.file import JOURNAL_NAME, read_history
-from safelaunch.journal.policy.history import History
-from safelaunch.journal.policy.records import SaveBegan, Saved
-from safelaunch.journal.runs import folders_mentioning
 from safelaunch.wording import printable
-
-
-def with_journals(verdict: Verdict, histories: Sequence[History], deep: bool = False) -> Verdict:
-    """A journal knows what the files cannot show: an unfinished save, and each file of one."""
-    path = os.path.realpath(verdict.path)
-    saves = (save for history in histories for save in history.saves.values())
-    records: list[Saved | SaveBegan] = [save for save in saves if save.location == path]
-    records += [each.unfinished[path] for each in histories if path in each.unfinished]
-    if not records:
-        return verdict
-    latest = max(records, key=lambda record: record.time_s)
-    is_seen = isinstance(latest, SaveBegan) or bool(latest.written)
-    if verdict.problem and not (verdict.is_by_siblings or is_seen):
-        return verdict
-    if isinstance(latest, SaveBegan) or latest.is_cut_short:
-        return Verdict(verdict.path, verdict.step, "its save was begun and has not finished")
-    if is_saved_over(Path(latest.path), latest.files, latest.time_s):
-        return verdict
-    deep &= bool(verdict.problem)  # or its bytes have been read and found good
-    problem = flaw(latest, Path(latest.path), deep) or first_change(Path(latest.path), latest.files)
-    return Verdict(verdict.path, verdict.step, problem or latest.problem)
-
-
-def _only_in_journals(
-    folder: Path, listed: Sequence[Verdict], histories: Sequence[History]
-) -> list[Verdict]:
-    """Saves whose names or layout no listing would recognise."""
-    top, known = Path(os.path.realpath(folder)), {os.path.realpath(each.path) for each in listed}
-    saves = (save for history in histories for save in history.saves.values())
-    inside = {
-        Path(save.location): save.step
-        for save in sorted(saves, key=lambda save: save.time_s)
-        if save.written and not (save.is_private or save.is_export) and save.location not in known
-    }
-    return [
-        Verdict(folder / path.relative_to(top), step, UNKNOWN_LAYOUT, is_unverified=True)
-        for path, step in inside.items()
-        if path.is_relative_to(top) and path.exists()
-    ]
 
 
 def _judge(folder: Path, deep: bool) -> list[Verdict]:
@@ -85,12 +40,8 @@ def show_checkpoints(argv: Sequence[str]) -> int:
     except OSError as error:
         raise UsageError(f"cannot read {arguments.folder}: {error.strerror}") from error
     state_folder = settings_of(arguments).state_dir
-    runs = folders_mentioning(state_folder, os.path.realpath(arguments.folder))
-    histories = [read_history(folder / JOURNAL_NAME) for folder in runs]
     verdicts = _judge(arguments.folder, arguments.deep)
-    if others := _only_in_journals(arguments.folder, verdicts, histories):
-        verdicts = sorted(verdicts + others, key=lambda each: written_s(each.path))
-    verdicts = [with_journals(each, histories, arguments.deep) for each in verdicts]
+    verdicts = complete(arguments.folder, verdicts, state_folder, arguments.deep)
     if arguments.json:
         rows = [
             {
@@ -100,6 +51,7 @@ def show_checkpoints(argv: Sequence[str]) -> int:
                 "reason": each.problem,
                 "unverified": each.is_unverified,
             }
+            | ({"ours": each.our_kind} if each.our_kind else {})
             for each in verdicts
         ]
         print(json.dumps({"schema": 1, "checkpoints": rows}, indent=2))
@@ -109,7 +61,8 @@ def show_checkpoints(argv: Sequence[str]) -> int:
     for name, verdict in zip(names, verdicts, strict=True):
         state = "unverified" if verdict.is_unverified else "not good"
         judgement = f"{state}: {printable(verdict.problem)}" if verdict.problem else "good"
-        print(f"{name:<{width}}  {judgement}")
+        whose = f" (our {verdict.our_kind} of step {verdict.step})" if verdict.our_kind else ""
+        print(f"{name:<{width}}  {judgement}{whose}")
     if not verdicts:
         print(f"no checkpoints in {printable(str(arguments.folder))}")
     return 0

@@ -16,7 +16,9 @@ from safelaunch.job.read import read_job
 from safelaunch.job.script_file import check_script_exists, load_script
 from safelaunch.job.script_hints import read_hints
 from safelaunch.job.split import split_command
-from safelaunch.journal.file import JOURNAL_NAME, read_history
+from safelaunch.journal.file import JOURNAL_NAME, read_records
+from safelaunch.journal.policy.history import History
+from safelaunch.journal.policy.records import AttemptEnded, Launched
 from safelaunch.journal.runs import run_folders
 from safelaunch.memory.budget import machine_budget
 from safelaunch.plan.policy.forecast import Measured
@@ -67,9 +69,8 @@ class Request:
     def measured_peaks(self, state_folder: Path, hints: ScriptHints) -> list[Measured]:
         """What earlier attempts of this command, script and config have measured, oldest first."""
         folders = run_folders(state_folder, key_of(self.command, self.settings, os.environ))
-        histories = (
-            read_history(folder / JOURNAL_NAME) for folder in folders[-_RUNS_LEARNED_FROM:]
-        )
+        paths = (folder / JOURNAL_NAME for folder in folders[-_RUNS_LEARNED_FROM:])
+        histories = (History(read_records(path, Launched, AttemptEnded)) for path in paths)
         return learned_peaks(histories, hints)
 
 

@@ -193,7 +193,8 @@ def open_journal(
     if (seen := look.sighting) and not seen.heartbeat.has_ended and seen.is_process_alive is None:
         journal.detach_earlier_writers()
     journal.end_lost_attempt()
-    if records := _if_relocated(folder, read_records(path), is_at_home):
+    was_here = [each.run_folder for each in journal.history.launches[-1:]] == [str(folder)]
+    if not was_here and (records := _if_relocated(folder, read_records(path), is_at_home)):
         journal.rewrite(records)
     return journal
 

@@ -223,7 +223,7 @@ class RunFinder:
         launch = self._launch
         if not launch.slurm_job or launch.slurm_restart in (None, "0") or self.run_name:
             return None
-        runs = list(runs_mentioning(self._state_folder, launch.loose_key, self._watcher))
+        runs = list(runs_mentioning(self._state_folder, launch.slurm_job, self._watcher))
         run = continuation.requeued_match(runs, launch, launch.loose_key, self._hints.variables)
         return run and self._once_ended(run)
 

@@ -86,6 +86,7 @@ class Verdict:
     problem: str | None
     is_by_siblings: bool = False  # its own files show no problem
     is_unverified: bool = False  # `problem` says why we cannot judge it
+    our_kind: str | None = None  # None: the script's own
 
 
 def layout_of(folder: Path, names: Collection[str] | None = None) -> ModuleType | None:

@@ -52,6 +52,7 @@ class History:
         self.set_aside: list[records.SetAside] = []  # since the newest save
         self.joined: records.Joined | None = None
         self.leak: str | None = None
+        self._serials_at: dict[str, list[int]] = {}  # of the saves that have lain at each path
         self._own_folders: set[str] = set()
         self._passed_over: set[int] = set()
         self._last_began_with: dict[str, int] = {}
@@ -183,6 +184,8 @@ class History:
             if save.sealed:
                 self.writes.pop(save.path, None)
         self.saves[save.serial] = save
+        if save.serial not in (serials := self._serials_at.setdefault(save.path, [])):
+            serials.append(save.serial)
 
     def _apply_write(self, write: records.FileWritten) -> None:
         self.writes.setdefault(write.folder, {})[write.name] = write
@@ -250,7 +253,8 @@ class History:
         return max(self.saves, default=0) + 1
 
     def saves_at(self, path: str) -> list[Saved]:
-        return [save for save in self.saves.values() if save.path == path]
+        saves = (self.saves[serial] for serial in sorted(self._serials_at.get(path, ())))
+        return [save for save in saves if save.path == path]
 
     def is_torn(self, save: Saved) -> bool:
         """The engine finished, but the script had yet to add the files that it always adds."""

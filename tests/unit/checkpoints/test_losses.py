@@ -6,9 +6,8 @@ import time
 import pytest
 
 from safelaunch.checkpoints.layouts.verify import judge_all, problem_of
+from safelaunch.checkpoints.listing import with_journals
 from safelaunch.checkpoints.manifest import take_manifest
-from safelaunch.cli.checkpoints import with_journals
-from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import LOOP_CALL, Saved
 from tests.unit.fake_checkpoints import SAVE_STATE, write_checkpoint, write_file
 
@@ -125,11 +124,11 @@ def test_another_job_in_the_same_folder_shows_no_loss(torch, tmp_path):
 def journalled(tmp_path):
     """A save, and how `safelaunch checkpoints` judges it."""
     folder = write_checkpoint(tmp_path.resolve() / "step_1", [*SCHEDULED, "data.state"])
-    history = History([])
-    history.apply(
-        Saved(1, str(folder), LOOP_CALL, 1, 2, take_manifest(folder), "", time_s=time.time())
+    save = Saved(1, str(folder), LOOP_CALL, 1, 2, take_manifest(folder), "", time_s=time.time())
+    return (
+        folder,
+        lambda: with_journals(judge_all(tmp_path, False)[0], {save.location: save}).problem,
     )
-    return folder, lambda: with_journals(judge_all(tmp_path, False)[0], [history]).problem
 
 
 def test_the_journal_shows_every_loss(journalled):

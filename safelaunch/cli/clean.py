@@ -1,0 +1,141 @@
+"""`safelaunch clean`: list what the runs keep on disk, and free what may go."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from safelaunch.causes import Cause
+from safelaunch.checkpoints import cleaning
+from safelaunch.checkpoints.cleaning import Holding, freed_bytes, holdings, size_bytes
+from safelaunch.checkpoints.policy.cleaning import Kind, Standing, removable
+from safelaunch.cli.console import show, write
+from safelaunch.cli.parser import Parser, settings_of
+from safelaunch.errors import SafelaunchError, UsageError
+from safelaunch.host.files import shown
+from safelaunch.journal.policy.history import History
+from safelaunch.journal.runs import RunIsLiveError, past_run
+from safelaunch.journal.watcher import RunWatcher
+from safelaunch.report.journals import find_run, is_node_0s, other_parts, runs_here
+from safelaunch.sizes import format_size
+from safelaunch.wording import printable
+
+_STATES = {
+    Standing.FINISHED: "finished",
+    Standing.UNFINISHED: "unfinished",
+    Standing.LIVE: "running",
+    Standing.ANOTHER_USERS: "another user's",
+}
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    about = "Free what is kept for finished runs, or for this one. Journals stay."
+    parser = Parser("clean", about, reads_journals=True)
+    about = "a run's id, --run-id or output folder: its checkpoint goes even if it is unfinished"
+    parser.add_argument("run", metavar="RUN", nargs="?", help=about)
+    parser.add_argument("--dry-run", "--dry_run", action="store_true", help="only list")
+    return parser.parse_args(argv)
+
+
+def _parts(folder: Path, watcher: RunWatcher) -> dict[Path, History]:
+    """Each node has a journal of its own."""
+    history = past_run(folder, watcher).history
+    others = other_parts(folder, history.joined) if history.joined else ()
+    return {folder: history} | {each: past_run(each, watcher).history for each in others}
+
+
+def _standing(parts: dict[Path, History], watcher: RunWatcher, may_wait: bool) -> Standing:
+    if any(folder.stat().st_uid != os.geteuid() for folder in parts):
+        return Standing.ANOTHER_USERS
+    look = watcher.settle if may_wait else watcher.look
+    if any(look(folder, history).liveness.is_live for folder, history in parts.items()):
+        return Standing.LIVE
+    has_finished = all(history.outcome == Cause.SUCCESS for history in parts.values())
+    return Standing.FINISHED if has_finished else Standing.UNFINISHED
+
+
+class _Cleaner:
+    def __init__(self, is_dry_run: bool, is_named: bool) -> None:
+        self.freed_bytes = 0
+        self.has_listed = False
+        self.has_failed = False
+        self._is_dry_run = is_dry_run
+        self._is_named = is_named
+        self._watcher = RunWatcher(write)
+
+    def _remove(self, folder: Path, history: History, kinds: set[Kind]) -> None:
+        try:
+            cleaning.remove(folder, history, kinds, self._watcher, write)
+        except RunIsLiveError:
+            write(f"run {folder.name} is running after all: what it keeps stays")
+        except OSError as error:
+            write(f"cannot clean run {folder.name}: {error.strerror}: {error.filename}")
+
+    def _row(self, holding: Holding, was_to_go: bool) -> str:
+        fate = "would go" if was_to_go else "stays"
+        if was_to_go and not self._is_dry_run:
+            fate = "not removed" if any(map(os.path.lexists, holding.files)) else "removed"
+            self.has_failed |= fate != "removed"
+        size = format_size(size_bytes(holding.files))
+        return f"  {fate:<11} {size:>9}  {holding.what}: {printable(shown(holding.path))}"
+
+    def clean(self, folder: Path) -> None:
+        parts = _parts(folder, self._watcher)
+        standing = _standing(parts, self._watcher, may_wait=self._is_named)
+        if self._is_named and standing in (Standing.LIVE, Standing.ANOTHER_USERS):
+            advice = f": `safelaunch stop {folder.name}` first" * (standing is Standing.LIVE)
+            raise UsageError(f"run {folder.name} is {_STATES[standing]}, so not cleaned{advice}")
+        held = {part: holdings(part, history) for part, history in parts.items()}
+        if not (listed := [each for part in held.values() for each in part]):
+            return
+        has_emergency_save = any(each.is_emergency_save for each in listed)
+        kinds = removable(standing, self._is_named, has_emergency_save)
+        for part, history in parts.items():
+            if not self._is_dry_run and any(each.kind in kinds for each in held[part]):
+                self._remove(part, history, kinds)
+        going = {x: y for each in listed if each.kind in kinds for x, y in each.files.items()}
+        self.freed_bytes += freed_bytes(
+            {x: y for x, y in going.items() if self._is_dry_run or not os.path.lexists(x)}
+        )
+        self._show(folder, parts[folder], standing, listed, kinds)
+
+    def _show(
+        self,
+        folder: Path,
+        history: History,
+        standing: Standing,
+        held: list[Holding],
+        kinds: set[Kind],
+    ) -> None:
+        self.has_listed = True
+        script = f" of {printable(history.opened.script)}" if history.opened else ""
+        show(f"run {folder.name}{script}: {_STATES[standing]}")
+        for each in held:
+            show(self._row(each, each.kind in kinds))
+        staying = {each.kind for each in held} - kinds
+        if staying & removable(standing, is_named=True, has_emergency_save=False):
+            show(f"  `safelaunch clean {folder.name}` removes what is ours, checkpoint and all")
+        if Kind.MOVED in staying:
+            show("  what was moved aside is yours to delete")
+
+
+def clean(argv: Sequence[str]) -> int:
+    arguments = _parse(argv)
+    state_folder, is_named = settings_of(arguments).state_dir, arguments.run is not None
+    if is_named:
+        folders = [find_run(arguments.run, state_folder, os.environ)]
+    else:
+        folders = runs_here(state_folder, os.environ)
+        folders = list(filter(is_node_0s, folders)) or folders
+    cleaner = _Cleaner(arguments.dry_run, is_named)
+    for folder in reversed(folders):
+        cleaner.clean(Path(os.path.realpath(folder)))
+    if cleaner.has_listed:
+        verb = "would free" if arguments.dry_run else "freed"
+        show(f"{verb} {format_size(cleaner.freed_bytes)}; journals stay, for `report` and `plan`")
+    elif is_named:
+        show(f"nothing to free: run {folders[0].name} keeps only its journal")
+    else:
+        why = "only journals are kept" if folders else "there is no run"
+        show(f"nothing to free: {why} in {printable(shown(state_folder))}")
+    return SafelaunchError.exit_status if cleaner.has_failed else 0
