@@ -8,7 +8,7 @@ from pathlib import Path
 from safelaunch.causes import Cause
 from safelaunch.checkpoints import cleaning
 from safelaunch.checkpoints.cleaning import Holding, freed_bytes, holdings, size_bytes
-from safelaunch.checkpoints.policy.cleaning import Kind, Standing, removable
+from safelaunch.checkpoints.policy.cleaning import Kind, RunState, removable
 from safelaunch.cli.console import show, write
 from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import SafelaunchError, UsageError
@@ -17,14 +17,15 @@ from safelaunch.journal.policy.history import History
 from safelaunch.journal.runs import RunIsLiveError, past_run
 from safelaunch.journal.watcher import RunWatcher
 from safelaunch.report.journals import find_run, is_node_0s, other_parts, runs_here
+from safelaunch.report.standing import other_owner
 from safelaunch.sizes import format_size
 from safelaunch.wording import printable
 
 _STATES = {
-    Standing.FINISHED: "finished",
-    Standing.UNFINISHED: "unfinished",
-    Standing.LIVE: "running",
-    Standing.ANOTHER_USERS: "another user's",
+    RunState.FINISHED: "finished",
+    RunState.UNFINISHED: "unfinished",
+    RunState.LIVE: "running",
+    RunState.ANOTHER_USERS: "another user's",
 }
 
 
@@ -44,14 +45,14 @@ def _parts(folder: Path, watcher: RunWatcher) -> dict[Path, History]:
     return {folder: history} | {each: past_run(each, watcher).history for each in others}
 
 
-def _standing(parts: dict[Path, History], watcher: RunWatcher, may_wait: bool) -> Standing:
-    if any(folder.stat().st_uid != os.geteuid() for folder in parts):
-        return Standing.ANOTHER_USERS
+def _state_of(parts: dict[Path, History], watcher: RunWatcher, may_wait: bool) -> RunState:
+    if any(other_owner(folder) is not None for folder in parts):
+        return RunState.ANOTHER_USERS
     look = watcher.settle if may_wait else watcher.look
     if any(look(folder, history).liveness.is_live for folder, history in parts.items()):
-        return Standing.LIVE
+        return RunState.LIVE
     has_finished = all(history.outcome == Cause.SUCCESS for history in parts.values())
-    return Standing.FINISHED if has_finished else Standing.UNFINISHED
+    return RunState.FINISHED if has_finished else RunState.UNFINISHED
 
 
 class _Cleaner:
@@ -81,15 +82,15 @@ class _Cleaner:
 
     def clean(self, folder: Path) -> None:
         parts = _parts(folder, self._watcher)
-        standing = _standing(parts, self._watcher, may_wait=self._is_named)
-        if self._is_named and standing in (Standing.LIVE, Standing.ANOTHER_USERS):
-            advice = f": `safelaunch stop {folder.name}` first" * (standing is Standing.LIVE)
-            raise UsageError(f"run {folder.name} is {_STATES[standing]}, so not cleaned{advice}")
+        state = _state_of(parts, self._watcher, may_wait=self._is_named)
+        if self._is_named and state in (RunState.LIVE, RunState.ANOTHER_USERS):
+            advice = f": `safelaunch stop {folder.name}` first" * (state is RunState.LIVE)
+            raise UsageError(f"run {folder.name} is {_STATES[state]}, so not cleaned{advice}")
         held = {part: holdings(part, history) for part, history in parts.items()}
         if not (listed := [each for part in held.values() for each in part]):
             return
         has_emergency_save = any(each.is_emergency_save for each in listed)
-        kinds = removable(standing, self._is_named, has_emergency_save)
+        kinds = removable(state, self._is_named, has_emergency_save)
         for part, history in parts.items():
             if not self._is_dry_run and any(each.kind in kinds for each in held[part]):
                 self._remove(part, history, kinds)
@@ -97,23 +98,23 @@ class _Cleaner:
         self.freed_bytes += freed_bytes(
             {x: y for x, y in going.items() if self._is_dry_run or not os.path.lexists(x)}
         )
-        self._show(folder, parts[folder], standing, listed, kinds)
+        self._show(folder, parts[folder], state, listed, kinds)
 
     def _show(
         self,
         folder: Path,
         history: History,
-        standing: Standing,
+        state: RunState,
         held: list[Holding],
         kinds: set[Kind],
     ) -> None:
         self.has_listed = True
         script = f" of {printable(history.opened.script)}" if history.opened else ""
-        show(f"run {folder.name}{script}: {_STATES[standing]}")
+        show(f"run {folder.name}{script}: {_STATES[state]}")
         for each in held:
             show(self._row(each, each.kind in kinds))
         staying = {each.kind for each in held} - kinds
-        if staying & removable(standing, is_named=True, has_emergency_save=False):
+        if staying & removable(state, is_named=True, has_emergency_save=False):
             show(f"  `safelaunch clean {folder.name}` removes what is ours, checkpoint and all")
         if Kind.MOVED in staying:
             show("  what was moved aside is yours to delete")
