@@ -24,6 +24,7 @@ from safelaunch.host.files import shown
 from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.journal.file import Journal
+from safelaunch.journal.mailbox import Mailbox
 from safelaunch.journal.policy.records import Estimated, LaunchEnded
 from safelaunch.journal.runs import is_live_on_several_nodes, writable_state_folder
 from safelaunch.journal.watcher import RunWatcher
@@ -182,6 +183,8 @@ def _check_and_supervise(
             return journal
 
         def supervise(journal: Journal) -> Ending:
+            mailbox = journals.enter_context(closing(Mailbox(journal.folder, say)))
+            signals.is_stop_wanted = mailbox.is_stop_wanted
             manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
             importer = finder.importer if nodes.number == 0 else None
             others = OtherRuns(journal, finder.belongs, watcher, say, importer)
@@ -209,6 +212,7 @@ def _check_and_supervise(
                 settings=settings,
                 hints=hints,
                 journal=journal,
+                mailbox=mailbox,
                 manager=manager,
                 guard=guard,
                 nodes=nodes,
@@ -239,7 +243,7 @@ def _check_and_supervise(
                 say,
                 report,
             )
-            return supervisor.supervise(planned)
+            return replace(supervisor.supervise(planned), is_stop_wanted=mailbox.is_stop_wanted())
 
         journals = stack.enter_context(ExitStack())
         journal = open_run()

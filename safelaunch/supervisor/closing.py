@@ -11,8 +11,7 @@ from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
 from safelaunch.checkpoints.policy.safety import size_bytes_of
 from safelaunch.errors import best_effort
 from safelaunch.failures.policy.advice import advice
-from safelaunch.failures.policy.diagnosis import cause_of_stop
-from safelaunch.failures.policy.ending import Ending, slurm_shortfall_bytes
+from safelaunch.failures.policy.ending import Ending, ending_between_attempts, slurm_shortfall_bytes
 from safelaunch.failures.policy.outcome import Outcome
 from safelaunch.failures.policy.retry import Decision
 from safelaunch.host.files import shown
@@ -25,7 +24,6 @@ from safelaunch.protocol import Phase
 from safelaunch.remedies.row import Adjustments
 from safelaunch.settings import Settings
 from safelaunch.sizes import format_size
-from safelaunch.wording import signal_name
 
 _STOPS = (Cause.TERMINATED, Cause.TIME_LIMIT, Cause.INTERRUPTED)
 
@@ -109,8 +107,7 @@ class Closing:
         return ending
 
     def stop_between_attempts(self, stop_signal: int) -> Ending:
-        lines = (f"stopped by {signal_name(stop_signal)}",)
-        ending = Ending(cause_of_stop(stop_signal), 128 + stop_signal, lines, stop_signal)
+        ending = ending_between_attempts(stop_signal)
         self._nodes.leave(ending)
         self._link(ending.cause)
         self._manager.release_spare_backups()
@@ -145,7 +142,8 @@ class Closing:
         self._flush()
         journal.append(records.LaunchEnded(ending.cause))
         can_continue = (
-            ending.cause in (Cause.NODE_LOST, Cause.TERMINATED) and not history.passive_reason
+            ending.cause in (Cause.NODE_LOST, Cause.TERMINATED, Cause.STOPPED)
+            and not history.passive_reason
         )
         lines = [
             *ending.lines,
