@@ -24,7 +24,8 @@ _KILL_TIMEOUT_S = 100  # a process in a device driver or on a hung mount may nev
 class ProcessTree:
     """The launcher stays in our process group, so the terminal treats it as it would without us."""
 
-    def __init__(self) -> None:
+    def __init__(self, note_running: Callable[[bool], None] = lambda _: None) -> None:
+        self._note_running = note_running
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # The janitor, and whatever a shell started before it replaced itself with us.
         self._not_the_jobs = set(psutil.Process().children())
@@ -48,6 +49,7 @@ class ProcessTree:
             )
         except OSError as error:
             raise UsageError(f"cannot start {argv[0]}: {error.strerror}") from error
+        self._note_running(True)
         return self._launcher.pid
 
     def reap(self) -> None:
@@ -81,8 +83,11 @@ class ProcessTree:
         return bool(members)
 
     def kill(self, say: Callable[[str], None]) -> None:
-        if self._dies_within(_KILL_WORTH_A_LINE_S):
-            return
+        if not self._dies_within(_KILL_WORTH_A_LINE_S):
+            self._wait_for_survivors(say)
+        self._note_running(False)
+
+    def _wait_for_survivors(self, say: Callable[[str], None]) -> None:
         say(f"waiting up to {_KILL_TIMEOUT_S} s for SIGKILL to end {self._survivors()}")
         if not self._dies_within(_KILL_TIMEOUT_S):
             say(

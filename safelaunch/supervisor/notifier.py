@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
 from collections.abc import Callable
+from typing import BinaryIO
 
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.history import History
@@ -45,12 +47,14 @@ def refusal_event(script: str) -> dict[str, object]:
     return {"schema": 1, **known, **unknown}
 
 
-def _call(command: str, line: bytes, say: Callable[[str], None]) -> None:
+def _call(command: str, line: bytes, output: BinaryIO) -> str | None:
+    """Returns what went wrong."""
     with subprocess.Popen(
         command,
         shell=True,
         stdin=subprocess.PIPE,
-        stdout=2,  # the job's stdout is the job's alone
+        stdout=output,
+        stderr=output,
         start_new_session=True,
         preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, ()),
     ) as process:
@@ -60,30 +64,62 @@ def _call(command: str, line: bytes, say: Callable[[str], None]) -> None:
             log_swallowed()
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
-            say(f"the --on-event command was ended after {_TIMEOUT_S} s")
-            return
-    if process.returncode:
-        say(f"the --on-event command exited {process.returncode}")
+            return f"the --on-event command was ended after {_TIMEOUT_S} s"
+    return f"the --on-event command exited {process.returncode}" if process.returncode else None
 
 
-def notify(command: str, event: dict[str, object], say: Callable[[str], None]) -> None:
+def _show(output: BinaryIO) -> bool:
+    """Whether there was any. It goes to stderr: the job's stdout is the job's alone."""
+    if not (size_bytes := output.seek(0, os.SEEK_END)):
+        return False
+    is_mid_line = os.pread(output.fileno(), 1, size_bytes - 1) != b"\n"
+    output.seek(0)
+    with suppress(OSError), open(2, "wb", closefd=False) as stderr:
+        shutil.copyfileobj(output, stderr)
+        stderr.write(b"\n" * is_mid_line)
+    return True
+
+
+def notify(
+    command: str,
+    event: dict[str, object],
+    say: Callable[[str], None],
+    repeat_verdict: Callable[[], None],
+) -> None:
+    line = json.dumps(event | {"host": socket.gethostname()}).encode() + b"\n"
+    has_printed = False
     try:
-        _call(command, json.dumps(event | {"host": socket.gethostname()}).encode() + b"\n", say)
+        # The disk may be full, and a pipe would break under what the command leaves running.
+        with open(os.memfd_create("on-event"), "r+b") as output:
+            problem = _call(command, line, output)
+            has_printed = _show(output)
     except OSError as error:
         log_swallowed()
-        say(f"cannot start the --on-event command: {error.strerror}")
+        problem = f"cannot start the --on-event command: {error.strerror}"
+    if problem:
+        say(problem)
+    if has_printed and event["event"] == "end":
+        repeat_verdict()
 
 
 class Notifier:
-    def __init__(self, command: str, journal: Journal, say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        command: str,
+        journal: Journal,
+        say: Callable[[str], None],
+        repeat_verdict: Callable[[], None],
+    ) -> None:
         self._command = command
         self._journal = journal
         self._say = say
+        self._repeat_verdict = repeat_verdict
         journal.observers.append(self._observe)
 
     def _observe(self, record: Record) -> None:
         if event := event_of(record, self._journal.history):
-            notify(self._command, event | {"run": self._journal.folder.name}, self._say)
+            event["run"] = self._journal.folder.name
+            notify(self._command, event, self._say, self._repeat_verdict)
 
     def close(self) -> None:
         self._journal.observers.remove(self._observe)
