@@ -1,46 +1,28 @@
-"""An ordinary Trainer script with no resume code. Its second epoch needs more RAM than its first.
-
-It stands for training with progressive resizing: from the second epoch on, each loader worker
-keeps a large decoding buffer, and each rank keeps larger activations.
-"""
+"""An ordinary Trainer script with no resume code. A library that it calls leaks at every step."""
 
 import argparse
+import ctypes
 import os
+import time
 
 import torch
 import transformers
 
-MIB = 1024 * 1024
-WORKER_BUFFER_BYTES = 150 * MIB
-RANK_BUFFER_BYTES = 400 * MIB
-activations: list[torch.Tensor] = []
+LEAK_BYTES = 10 * 1024 * 1024
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
 
 
-class Samples(torch.utils.data.Dataset):
-    def __init__(self) -> None:
-        self.tokens = torch.randint(128, (48, 16), generator=torch.Generator().manual_seed(0))
-        self.are_large = False
-        self.buffer = None
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        if self.are_large and self.buffer is None:
-            self.buffer = torch.ones(WORKER_BUFFER_BYTES, dtype=torch.uint8)
-        return {"input_ids": self.tokens[index], "labels": self.tokens[index]}
-
-
-class ProgressiveResizing(transformers.TrainerCallback):
-    def __init__(self, samples: Samples) -> None:
-        self.samples = samples
-
-    def on_epoch_begin(self, args, state, control, **kwargs) -> None:
-        self.samples.are_large = state.epoch >= 1
-
+class Leak(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs) -> None:
-        if state.epoch > 1.3 and not activations:
-            activations.append(torch.ones(RANK_BUFFER_BYTES, dtype=torch.uint8))
+        ctypes.memset(libc.malloc(LEAK_BYTES), 1, LEAK_BYTES)
+        time.sleep(0.05)  # a real model's step takes longer
+
+
+class StepLog(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs) -> None:
+        if state.is_world_process_zero:
+            print(f"step {state.global_step}", flush=True)
 
 
 if __name__ == "__main__":
@@ -49,7 +31,7 @@ if __name__ == "__main__":
     parser.add_argument("--output_dir", required=True)
     options = parser.parse_args()
 
-    samples = Samples()
+    tokens = torch.randint(128, (96, 16), generator=torch.Generator().manual_seed(0))
     trainer = transformers.Trainer(
         model=transformers.AutoModelForCausalLM.from_pretrained(options.model_name_or_path),
         args=transformers.TrainingArguments(
@@ -57,15 +39,13 @@ if __name__ == "__main__":
             use_cpu=True,
             per_device_train_batch_size=2,
             num_train_epochs=2,
-            save_steps=7,
-            dataloader_num_workers=4,
-            dataloader_prefetch_factor=1,
+            save_steps=20,
             ddp_find_unused_parameters=False,
             report_to=[],
             disable_tqdm=not os.isatty(2),
         ),
-        train_dataset=samples,
-        callbacks=[ProgressiveResizing(samples)],
+        train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
+        callbacks=[Leak(), StepLog()],
     )
     trainer.train()
     trainer.save_model()

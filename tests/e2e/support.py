@@ -24,7 +24,7 @@ def strain_job(**arguments):
 
 
 def demo_job():
-    script = [harness.ROOT / "demo" / "train.py", "--model_name_or_path", harness.tiny_model()]
+    script = [harness.JOBS / "resizing_job.py", "--model_name_or_path", harness.tiny_model()]
     return [*harness.ddp_flags(2), *script, "--output_dir", "out"]
 
 
