@@ -98,7 +98,7 @@ def test_a_stop_between_attempts_has_a_verdict(tmp_path):
     job.process.terminate()
     run = job.finish()
     assert run.status == 143
-    assert "stopped by SIGTERM between attempts" in last_block(run.stderr)
+    assert run.said.endswith("SIGTERM between attempts: the same command continues the run")
 
 
 def two_ranks(launcher, folder):
