@@ -16,7 +16,7 @@ from safelaunch.checkpoints.mover import Mover
 from safelaunch.checkpoints.other_runs import OtherRunError, OtherRuns
 from safelaunch.checkpoints.outputs import Outputs
 from safelaunch.cli.cluster import Cluster, NodeGroup
-from safelaunch.cli.console import Console, write
+from safelaunch.cli.console import Console
 from safelaunch.cli.request import Request
 from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, UsageError
 from safelaunch.failures.policy.ending import Ending, LaunchOverError
@@ -68,12 +68,13 @@ def launch(request: Request) -> int:
             if ending.is_ours:
                 nodes.leave(ending)
             if nodes.speaks or ending.cause == Cause.NODE_LOST:
-                write(str(error))
+                console.report(str(error))
             command = request.settings.on_event
             if command and nodes.number == 0 and ending.exit_status == RefusedError.exit_status:
                 from safelaunch.supervisor.notifier import notify
 
-                notify(command, refusal_event(request.command.script), console.say)
+                event = refusal_event(request.command.script)
+                notify(command, event, console.say, console.repeat_verdict)
         nodes.part(lambda: cluster.requeue(ending, group))
     return ending.exit_status
 
@@ -179,7 +180,8 @@ def _check_and_supervise(
             if settings.on_event and nodes.number == 0:
                 from safelaunch.supervisor.notifier import Notifier
 
-                journals.enter_context(closing(Notifier(settings.on_event, journal, say)))
+                notifier = Notifier(settings.on_event, journal, say, console.repeat_verdict)
+                journals.enter_context(closing(notifier))
             return journal
 
         def supervise(journal: Journal) -> Ending:
@@ -254,7 +256,7 @@ def _check_and_supervise(
         containment = stack.enter_context(
             closing(Containment(runtime.name, budget, cap, settings, environ, say, planner.spike))
         )
-        tree = ProcessTree()
+        tree = ProcessTree(console.note_job)
         if nodes.speaks:
             say(
                 f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "

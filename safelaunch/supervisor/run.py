@@ -25,6 +25,7 @@ from safelaunch.job.policy import ScriptHints, with_resume_flag
 from safelaunch.job.script_hints import config_digests
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy import records
+from safelaunch.journal.policy.identity import DELIBERATE_ENDINGS
 from safelaunch.journal.policy.records import LOOP_CALL
 from safelaunch.memory.containment import Containment
 from safelaunch.multinode.one_node import Nodes
@@ -137,7 +138,10 @@ class Supervisor:
             for line in self._outputs.set_aside(in_the_way):
                 self._say(line)
             if stop_signal := self._prepare_retry(ending.cause, decision.delay_s):
-                return self._closing.stop_between_attempts(stop_signal)
+                ending = self._closing.stop_between_attempts(stop_signal)
+                how = "--resume" if ending.cause in DELIBERATE_ENDINGS else "the same command"
+                self._report_end([f"{ending.lines[0]} between attempts: {how} continues the run"])
+                return ending
 
     def _what_may_be_in_the_way(self, outcome: Outcome) -> dict[Path, list[str]]:
         """Stock scripts refuse a used folder with no checkpoint. That gets one more try."""
