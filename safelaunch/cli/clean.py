@@ -18,7 +18,7 @@ from safelaunch.journal.runs import RunIsLiveError, past_run
 from safelaunch.journal.watcher import RunWatcher
 from safelaunch.report.journals import find_run, is_node_0s, other_parts, runs_here
 from safelaunch.report.standing import other_owner
-from safelaunch.sizes import format_size
+from safelaunch.sizes import MIB, format_size
 from safelaunch.wording import printable
 
 _STATES = {
@@ -36,6 +36,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("run", metavar="RUN", nargs="?", help=about)
     parser.add_argument("--dry-run", "--dry_run", action="store_true", help="only list")
     return parser.parse_args(argv)
+
+
+def _size(amount_bytes: int) -> str:
+    return format_size(amount_bytes) if amount_bytes >= MIB else "<1 MiB"
 
 
 def _parts(folder: Path, watcher: RunWatcher) -> dict[Path, History]:
@@ -77,7 +81,7 @@ class _Cleaner:
         if was_to_go and not self._is_dry_run:
             fate = "not removed" if any(map(os.path.lexists, holding.files)) else "removed"
             self.has_failed |= fate != "removed"
-        size = format_size(size_bytes(holding.files))
+        size = _size(size_bytes(holding.files))
         return f"  {fate:<11} {size:>9}  {holding.what}: {printable(shown(holding.path))}"
 
     def clean(self, folder: Path) -> None:
@@ -133,7 +137,8 @@ def clean(argv: Sequence[str]) -> int:
         cleaner.clean(Path(os.path.realpath(folder)))
     if cleaner.has_listed:
         verb = "would free" if arguments.dry_run else "freed"
-        show(f"{verb} {format_size(cleaner.freed_bytes)}; journals stay, for `report` and `plan`")
+        size = _size(cleaner.freed_bytes) if cleaner.freed_bytes else "nothing"
+        show(f"{verb} {size}; journals stay, for `report` and `plan`")
     elif is_named:
         show(f"nothing to free: run {folders[0].name} keeps only its journal")
     else:

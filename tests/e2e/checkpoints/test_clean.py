@@ -28,6 +28,10 @@ def listed(folder):
     return [(row["path"], row["good"], row.get("ours")) for row in rows]
 
 
+def run_in(folder):
+    return next(folder.glob(".safelaunch/runs/*-1")).name
+
+
 def files_in(folder):
     return {str(path.relative_to(folder)) for path in contents(folder)}
 
@@ -78,8 +82,8 @@ def test_an_unfinished_run_keeps_all_until_it_is_named(stopped):
     before = contents(stopped)
     listing = clean(stopped)
     assert "MiB  rescue checkpoint of step 7: .safelaunch/runs/" in listing
-    assert "freed 0 B" in listing
-    assert "would free 0 B" not in (listing := clean(stopped, "--dry-run", "out"))
+    assert "freed nothing" in listing
+    assert "would free nothing" not in (listing := clean(stopped, "--dry-run", "out"))
     assert listing.count("would go") == 3
     assert contents(stopped) == before
 
@@ -88,13 +92,13 @@ def test_a_named_run_loses_only_ours_and_goes_on_from_the_scripts(tmp_path, stop
     originals = contents(stopped)
     copy = shutil.copytree(stopped, tmp_path / "copy")
     before = files_in(copy)
-    assert clean(copy, "out").count("  removed ") == 3
+    assert clean(copy, run_in(copy)).count("  removed ") == 3
     assert contents(stopped) == originals
     gone = before - files_in(copy)
     assert not [x for x in gone if x.startswith("out/checkpoint-4") or "notes.md" in x]
     assert [x for x in files_in(copy) if "checkpoint-7" in x] == []
     assert "out.set-aside/checkpoint-4/optimizer.pt" in gone
-    assert "freed 0 B" in clean(copy, "out")
+    assert "freed nothing" in clean(copy, run_in(copy))
 
     run = harness.safelaunch(["--resume", *DIRECT, *trainer_job()], copy).ok()
     assert "resumes after step 4: exact" in run.said
@@ -106,7 +110,7 @@ def test_a_finished_run_is_cleaned_unasked_and_can_still_be_reported(tmp_path):
     torn, output = tmp_path / "out.set-aside/checkpoint-8/optimizer.pt", contents(tmp_path / "out")
     report = ask(tmp_path, "report").stdout
     assert torn.exists()
-    assert "freed 0 B" not in (listing := clean(tmp_path))
+    assert "freed nothing" not in (listing := clean(tmp_path))
     assert "torn save: out.set-aside/checkpoint-8" in listing
     assert not torn.exists()
     assert contents(tmp_path / "out") == output
@@ -117,7 +121,7 @@ def test_a_finished_run_is_cleaned_unasked_and_can_still_be_reported(tmp_path):
 def test_another_users_run_stays(tmp_path, stopped):
     copy = shutil.copytree(stopped, tmp_path / "copy")
     os.chown(next(copy.glob(".safelaunch/runs/*/journal.jsonl")), 1234, 1234)
-    before, refused = contents(copy), ask(copy, "clean", "out")
+    before, refused = contents(copy), ask(copy, "clean", run_in(copy))
     assert refused.returncode == 2
     assert "is another user's" in refused.stderr
     assert contents(copy) == before
