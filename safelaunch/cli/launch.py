@@ -9,18 +9,22 @@ from pathlib import Path
 
 from safelaunch.causes import Cause
 from safelaunch.checkpoints.handlers.guard import ResumeGuard
+from safelaunch.checkpoints.importing import LinkFoundError
+from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.mover import Mover
 from safelaunch.checkpoints.other_runs import OtherRunError, OtherRuns
 from safelaunch.checkpoints.outputs import Outputs
 from safelaunch.cli.cluster import Cluster, NodeGroup
-from safelaunch.cli.console import Console, write
+from safelaunch.cli.console import Console
 from safelaunch.cli.request import Request
 from safelaunch.errors import EXIT_UNFINISHED, RefusedError, SafelaunchError, UsageError
 from safelaunch.failures.policy.ending import Ending, LaunchOverError
+from safelaunch.host.files import shown
 from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.job.policy import Job, ScriptHints
 from safelaunch.journal.file import Journal
+from safelaunch.journal.mailbox import Mailbox
 from safelaunch.journal.policy.records import Estimated, LaunchEnded
 from safelaunch.journal.runs import is_live_on_several_nodes, writable_state_folder
 from safelaunch.journal.watcher import RunWatcher
@@ -64,12 +68,13 @@ def launch(request: Request) -> int:
             if ending.is_ours:
                 nodes.leave(ending)
             if nodes.speaks or ending.cause == Cause.NODE_LOST:
-                write(str(error))
+                console.report(str(error))
             command = request.settings.on_event
             if command and nodes.number == 0 and ending.exit_status == RefusedError.exit_status:
                 from safelaunch.supervisor.notifier import notify
 
-                notify(command, refusal_event(request.command.script), console.say)
+                event = refusal_event(request.command.script)
+                notify(command, event, console.say, console.repeat_verdict)
         nodes.part(lambda: cluster.requeue(ending, group))
     return ending.exit_status
 
@@ -175,12 +180,17 @@ def _check_and_supervise(
             if settings.on_event and nodes.number == 0:
                 from safelaunch.supervisor.notifier import Notifier
 
-                journals.enter_context(closing(Notifier(settings.on_event, journal, say)))
+                notifier = Notifier(settings.on_event, journal, say, console.repeat_verdict)
+                journals.enter_context(closing(notifier))
             return journal
 
         def supervise(journal: Journal) -> Ending:
+            mailbox = journals.enter_context(closing(Mailbox(journal.folder, say)))
+            signals.is_stop_wanted = mailbox.is_stop_wanted
             manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
-            others = OtherRuns(journal, finder.belongs, watcher, say)
+            importer = finder.importer if nodes.number == 0 else None
+            others = OtherRuns(journal, finder.belongs, watcher, say, importer)
+            take_link_away(journal, say)
             nodes.attach(journal, manager, settings, say)
             if group.obstacle:
                 _go_passive(journal, nodes, group.obstacle)
@@ -204,6 +214,7 @@ def _check_and_supervise(
                 settings=settings,
                 hints=hints,
                 journal=journal,
+                mailbox=mailbox,
                 manager=manager,
                 guard=guard,
                 nodes=nodes,
@@ -234,7 +245,7 @@ def _check_and_supervise(
                 say,
                 report,
             )
-            return supervisor.supervise(planned)
+            return replace(supervisor.supervise(planned), is_stop_wanted=mailbox.is_stop_wanted())
 
         journals = stack.enter_context(ExitStack())
         journal = open_run()
@@ -245,7 +256,7 @@ def _check_and_supervise(
         containment = stack.enter_context(
             closing(Containment(runtime.name, budget, cap, settings, environ, say, planner.spike))
         )
-        tree = ProcessTree()
+        tree = ProcessTree(console.note_job)
         if nodes.speaks:
             say(
                 f"{format_size(budget.bytes)} of host RAM to use; the limit is {budget.source}, "
@@ -259,7 +270,13 @@ def _check_and_supervise(
         except OtherRunError as error:
             log_swallowed()
             finder.run_name = error.run_name
-        say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
+            say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
+        except LinkFoundError as error:
+            if nodes.count > 1:
+                raise
+            log_swallowed()
+            finder.link = error.link
+            say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
         Mover(journal).discard_run()
         journals.close()
         return supervise(open_run())

@@ -35,6 +35,8 @@ class History:
         self.unfinished: dict[str, records.SaveBegan] = {}
         self.displaced: set[int] = set()  # saves whose folder was written over, or moved
         self.backups: dict[int, str] = {}
+        self.link: records.Linked | None = None
+        self.link_tokens: set[str] = set()  # with those of links that are gone
         self.flushed: set[int] = set()
         self.read_back: dict[tuple[int, str, tuple[int, ...]], records.FileReadBack] = {}
         self.script_amends_saves = False
@@ -50,6 +52,7 @@ class History:
         self.set_aside: list[records.SetAside] = []  # since the newest save
         self.joined: records.Joined | None = None
         self.leak: str | None = None
+        self._serials_at: dict[str, list[int]] = {}  # of the saves that have lain at each path
         self._own_folders: set[str] = set()
         self._passed_over: set[int] = set()
         self._last_began_with: dict[str, int] = {}
@@ -115,6 +118,11 @@ class History:
                     self._probed_traits[record.call] = set(record.traits) & _DATA_TRAITS
             case records.CallEnded():
                 self.ended_calls[record.call] = record
+            case records.Linked():
+                self.link = record
+                self.link_tokens.add(record.token)
+            case records.Unlinked():
+                self.link = None
             case records.TrackerRun():
                 self.tracker_runs[record.key] = record.run
             case _:
@@ -176,6 +184,8 @@ class History:
             if save.sealed:
                 self.writes.pop(save.path, None)
         self.saves[save.serial] = save
+        if save.serial not in (serials := self._serials_at.setdefault(save.path, [])):
+            serials.append(save.serial)
 
     def _apply_write(self, write: records.FileWritten) -> None:
         self.writes.setdefault(write.folder, {})[write.name] = write
@@ -186,7 +196,7 @@ class History:
     def is_in_project(self, path: PurePath | str) -> bool:
         return self.relocated is None or PurePath(path).is_relative_to(self.relocated.root)
 
-    def owns(self, record: Saved | records.SaveBegan | records.SetAside) -> bool:
+    def owns(self, record: Saved | records.SaveBegan | records.SetAside | records.Linked) -> bool:
         """In a copy of a project, what an earlier record names outside it is the original's."""
         is_own = self.relocated is None or record.time_s > self.relocated.time_s
         return is_own or self.is_in_project(record.path)
@@ -243,7 +253,8 @@ class History:
         return max(self.saves, default=0) + 1
 
     def saves_at(self, path: str) -> list[Saved]:
-        return [save for save in self.saves.values() if save.path == path]
+        saves = (self.saves[serial] for serial in sorted(self._serials_at.get(path, ())))
+        return [save for save in saves if save.path == path]
 
     def is_torn(self, save: Saved) -> bool:
         """The engine finished, but the script had yet to add the files that it always adds."""
