@@ -384,6 +384,7 @@ class SafetySaves:
 
     def _conclude(self, current: _Round) -> None:
         self._round, self._saved_s, self._is_owed = None, time.monotonic(), False
+        self._is_requested = False  # or a second would replace the one whose path the user gets
         for rank in current.ended:
             rank.answer(Proceed())
         spikes, took_s = self.watchdog.spikes, self._saved_s - current.began_s

@@ -95,6 +95,7 @@ def test_a_job_is_saved_and_stopped_from_outside_and_is_not_requeued(cluster, tm
         name, script = "multi-node.sbatch", "cluster_train.py"
         return submit_config(cluster, tmp_path, name, script, flags, args, env)
 
+    shutil.copy(harness.JOBS / "safety_faults.py", tmp_path)
     job = submit(PAUSES)
     # As on a login node, the job's processes and its network are out of sight.
     outside = ["unshare", "--pid", "--net", "--fork", "--mount-proc"]

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +11,16 @@ from tests import harness
 from tests.e2e import nodes
 from tests.e2e.loops import support as loops
 from tests.e2e.steering import PAUSES, ask, save_and_stop, status, status_once
-from tests.e2e.support import DIRECT, endings_in, made, result_in, span, steps_in, wait_until_said
+from tests.e2e.support import (
+    DIRECT,
+    endings_in,
+    in_private_mounts,
+    made,
+    result_in,
+    span,
+    steps_in,
+    wait_until_said,
+)
 
 STOPPED = "stopped by `safelaunch stop`, after all ranks saved step 7"
 WAITER = "import signal, sys; open(sys.argv[1], 'a').close(); signal.pause()"
@@ -148,3 +159,40 @@ def test_a_script_with_a_commands_name_still_launches(tmp_path):
     assert "nothing to stop" in harness.safelaunch(["stop"], tmp_path, env=env).said
     env["SAFELAUNCH_LAUNCHER"] = "none"
     assert harness.safelaunch(["stop", "it"], tmp_path, env=env).ok().stdout == "it\n"
+
+
+def test_each_request_makes_one_save_and_a_full_disk_refuses_without_harm(tmp_path):
+    text = "\n".join(
+        [
+            "import time",
+            "model = torch.nn.Linear(512, 512)",
+            "optimizer = torch.optim.SGD(model.parameters(), lr=0.1)",
+            "for step in range(10**6):",
+            "    model(torch.ones(512)).sum().backward()",
+            "    optimizer.step()",
+            "    open('stepping', 'a').close()",
+            "    time.sleep(0.01)",
+        ]
+    )
+    words = ["--checkpoint-every=off", *loops.our_words(loops.script(tmp_path, text))]
+    command = [sys.executable, "-m", "safelaunch", *words]
+    mount = "mount -t tmpfs -o size=32m tmpfs small && cd small"
+    made(tmp_path / "small")
+    job = harness.Running(in_private_mounts(mount, *command), tmp_path)
+    inside = ["nsenter", f"--target={job.process.pid}", "--mount", "--wd"]
+    small = Path(f"/proc/{job.process.pid}/cwd")
+    job.wait_for(small / "stepping")
+
+    with open(small / "filler", "wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(small).free - 500_000)
+    for name in ("save", "stop"):
+        refused = ask(tmp_path, name, prefix=inside)
+        assert (refused.returncode, "0 MiB free" in refused.stderr) == (1, True), refused.stderr
+    (small / "filler").unlink()
+
+    for _ in range(2):
+        assert ask(tmp_path, "save", prefix=inside).returncode == 0
+    saves = harness.journal_records(small, "save_began")
+    assert len(saves) == 2
+    assert ask(tmp_path, "stop", prefix=inside).returncode == 0
+    assert job.finish().status == 75
