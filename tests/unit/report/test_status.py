@@ -11,6 +11,7 @@ from safelaunch.cli.status import show_status
 from safelaunch.errors import UsageError
 from safelaunch.journal.file import JOURNAL_NAME, Journal
 from safelaunch.journal.policy import records
+from safelaunch.report import standing
 from safelaunch.report.journals import find_run
 from tests.harness import ROOT
 
@@ -18,6 +19,8 @@ from tests.harness import ROOT
 @pytest.fixture(autouse=True)
 def in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    standing._watcher.cache_clear()  # these last for one command
+    standing._new_file_in.cache_clear()
 
 
 def saved(project, step, **fields):
