@@ -22,6 +22,7 @@ from safelaunch.report.status import place_of, state_in_words
 
 _SAY_WHY_AFTER_S = 3
 _SAY_IT_IS_SILENT_AFTER_S = (CONFIRMING_BEATS + 1) * BEAT_EVERY_S
+_OFFER_A_WAY_OUT_AFTER_S = 60
 _UNHEARD_AFTER_S = 120  # NFS may show a folder as it was a minute ago
 
 
@@ -114,6 +115,8 @@ class Request:
                 self._say(f"waiting for {answer.text or 'the run, which is between two attempts'}")
             elif not self.was_heard:
                 self._mind_silence(look, waited_s)
+            if answer and self._wish is Wish.STOP and waited_s > _OFFER_A_WAY_OUT_AFTER_S:
+                self._say(f"still waiting; if the job hangs, {by_hand(self._run)} ends it unsaved")
             pause()
 
     def wait(self) -> Answer | None:
