@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tests import harness
 
-# Step 3 waits until a save is agreed, and step 7 until a stop is.
-PAUSES = {"SAFETY": "wait=3 stop=7"}
+# Step 3 waits until a save is agreed, and step 7 until a stop is. No save comes unasked.
+PAUSES = {"SAFETY": "wait=3 stop=7", "SAFELAUNCH_CHECKPOINT_EVERY": "off"}
 
 
 def ask(folder, *words, prefix=()):

@@ -38,7 +38,7 @@ def one_line(done):
 
 
 def test_two_ranks_of_a_trainer_save_stop_and_continue(tmp_path):
-    words = ["--checkpoint-every=off", *harness.ddp_flags(2), *nodes.training(save_steps=8)]
+    words = [*harness.ddp_flags(2), *nodes.training(save_steps=8)]
     job = harness.start_safelaunch(words, tmp_path, env=PAUSES)
     save_and_stop(tmp_path, job.wait_for, run=["out"])
     first = job.finish()
@@ -65,13 +65,13 @@ def test_two_ranks_of_a_loop_save_stop_and_continue(tmp_path):
 
 
 def test_two_nodes_save_stop_and_continue(tmp_path):
-    training, flags = nodes.training(save_steps=8), ["--checkpoint-every=off"]
-    both = nodes.start_nodes([tmp_path] * 2, training, flags, env=PAUSES)
+    training = nodes.training(save_steps=8)
+    both = nodes.start_nodes([tmp_path] * 2, training, env=PAUSES)
     save_and_stop(tmp_path, both[0].wait_for)
     for run in nodes.finish(both):
         assert (run.status, STOPPED in run.said) == (75, True), run.said
     assert status(tmp_path, "--all")["nodes"] == 2
-    for run in nodes.finish(nodes.start_nodes([tmp_path] * 2, training, flags)):
+    for run in nodes.finish(nodes.start_nodes([tmp_path] * 2, training)):
         run.ok()
     assert steps_in(tmp_path) == span(1, 12)
     assert result_in(tmp_path)["weights"] == nodes.undisturbed_weights()
