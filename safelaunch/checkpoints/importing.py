@@ -13,6 +13,7 @@ from safelaunch.checkpoints.manifest import take_manifest
 from safelaunch.checkpoints.mover import Mover
 from safelaunch.checkpoints.policy import links
 from safelaunch.checkpoints.policy.links import RECORD_NAME, LinkRecord
+from safelaunch.checkpoints.unseen import could_be_a_save
 from safelaunch.errors import UsageError
 from safelaunch.host.files import shown
 from safelaunch.journal.file import Journal
@@ -94,7 +95,7 @@ class Importer:
             )
         if further or (strange and self._resume and not has_checkpoint):
             return (further or strange)[-1]
-        for link in [each for each in strange if each.record][-1:]:
+        for link in [x for x in strange if x.record and not links.is_of_run(x.record, own)][-1:]:
             how = "--resume with a new --state-dir" if has_checkpoint else "--resume"
             self._say(
                 f"{shown(link.path)} is of a run that stopped at step {link.step}, and this launch "
@@ -123,13 +124,10 @@ class Importer:
             return "it was saved on one node, and this job has several"
         if not is_same_job(history, self._launch, self._script):
             return "another script, or another task of a job array, saved it"
-        saves = history.saves.values()
-        known = {links.moved(save.location, record, folder, Path.cwd()) for save in saves}
-        unknown = (path for path in find_checkpoints(folder) if str(path) not in known)
-        before = history.outputs.get(record.output_folder, frozenset())
+        known = {folder / name for name in record.beside}
         is_trainer = history.saves[record.serial].call > LOOP_CALL
-        for path in (each for each in unknown if each.name not in before and each != folder):
-            if not is_trainer or (step_of(path) or 0) > record.step:
+        for path in sorted(set(find_checkpoints(folder)) - known):
+            if (step_of(path) or 0) > record.step if is_trainer else could_be_a_save(path):
                 return f"{shown(path)} has been saved there since, and would be trained over"
         return None
 

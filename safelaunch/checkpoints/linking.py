@@ -12,6 +12,7 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+from safelaunch.checkpoints.layouts.verify import find_checkpoints
 from safelaunch.checkpoints.link_record import encode
 from safelaunch.checkpoints.manager import CheckpointManager, own
 from safelaunch.checkpoints.manifest import (
@@ -37,7 +38,6 @@ LINKING = "linking our checkpoint into the output folder"
 # Without hard links the files are copied. A requeue waits for that, and a SIGKILL may be near.
 _MOST_COPYING_S = 10
 _COPIED_AT_ONCE_BYTES = 8 * MIB
-_WAY_OUT = "to continue elsewhere, copy the state folder too"
 
 
 def take_link_away(journal: Journal, say: Callable[[str], None]) -> None:
@@ -87,7 +87,7 @@ class Linker:
         self._manager = manager
 
     def _output_folder(self, save: Saved) -> Path | None:
-        """Not a loop's working directory, unless it was named: loops resume from any folder there."""
+        """Not a loop's working directory, unless named: some resume from any folder there."""
         folder = self._manager.output_folder(save.call)
         if save.call > LOOP_CALL or str(folder) in self._history.outputs:
             return folder
@@ -104,19 +104,22 @@ class Linker:
         folder = self._output_folder(save)
         if not save.is_private:
             is_inside = folder and copy == save.path and Path(copy).is_relative_to(folder)
-            if folder and is_stop and is_inside and not history.joined:
+            has_had_link = bool(history.link_tokens)  # a launch that fails must not use it up
+            if folder and (is_stop or has_had_link) and is_inside and not history.joined:
                 with suppress(OSError):
                     self._make(folder, save, outcome)
             return []
+        name = self._journal.folder.name
+        way_out = f"a copy of the project with its state folder continues with --run-id {name}"
         if history.joined:
-            return [f"on several nodes it is not linked into the output folder: {_WAY_OUT}"]
+            return [f"on several nodes it is not linked into the output folder: {way_out}"]
         if folder is None:
-            return [f"we know of no output folder to link it into: {_WAY_OUT}"]
+            return [f"we know of no output folder to link it into: {way_out}"]
         try:
             path = self._make(folder, save, outcome)
         except OSError as error:
             log_swallowed()
-            return [f"cannot link it into {shown(folder)} ({error.strerror}): {_WAY_OUT}"]
+            return [f"cannot link it into {shown(folder)} ({error.strerror}): {way_out}"]
         return [f"it is linked as {shown(path)}: a copy of {shown(folder)} continues with --resume"]
 
     def _ours_needed(self) -> list[Saved]:
@@ -150,6 +153,7 @@ class Linker:
             output_folder=str(folder),
             folders=folders,
             files=files,
+            beside=[str(each.relative_to(folder)) for each in find_checkpoints(folder)],
             past=links.carried(past, folders),
         )
         name = f"{NAME_PREFIX}{save.step}"

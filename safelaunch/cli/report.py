@@ -51,7 +51,7 @@ def _wants_colour() -> bool:
 def show_report(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     state_folder = settings_of(arguments).state_dir
-    summary = summarize(read_run(find_run(arguments.run, state_folder, os.environ)))
+    summary = summarize(read_run(find_run(arguments.run, state_folder, os.environ)), os.path.exists)
     if arguments.html:
         _write_page(arguments.html, as_page(summary))
     elif arguments.json:

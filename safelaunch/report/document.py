@@ -61,6 +61,7 @@ def as_document(summary: Summary) -> dict[str, object]:
         "attempts": list(map(_attempt, summary.attempts)),
         "nodes": list(map(_node, summary.nodes)),
         "leak": summary.leak,
+        "checkpoints": list(map(asdict, summary.checkpoints)),
         "next_time": {
             "advice": list(summary.advice),
             "memory": asdict(memory) if memory else None,

@@ -71,6 +71,11 @@ def _attempts(summary: Summary) -> list[Markup]:
     return [_section("Attempts", table)] if rows else []
 
 
+def _checkpoints(summary: Summary) -> list[Markup]:
+    items = [element("li", line) for line in words.our_checkpoints(summary)]
+    return [_section("Our checkpoints", element("ul", *items))] if items else []
+
+
 def _next_time(summary: Summary) -> list[Markup]:
     items = [
         element("li", element("code", setting), " ", why) if setting else element("li", why)
@@ -105,6 +110,7 @@ def as_page(summary: Summary) -> str:
         _header(summary),
         _memory(summary),
         *_attempts(summary),
+        *_checkpoints(summary),
         *_next_time(summary),
         *_phases(summary.nodes),
         *([_section("Notes", element("ul", *notes))] if notes else []),

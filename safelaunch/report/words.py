@@ -4,6 +4,7 @@ from datetime import datetime
 from pathlib import PurePath
 
 from safelaunch.causes import Cause, Sign
+from safelaunch.host.files import shown
 from safelaunch.report.policy.attempts import RUNNING, AttemptSummary
 from safelaunch.report.policy.run import (
     NodeSummary,
@@ -179,6 +180,15 @@ def attempt_details(attempt: AttemptSummary) -> list[str]:
     ]
 
 
+def our_checkpoints(summary: Summary) -> list[str]:
+    return [
+        f"the {each.kind} checkpoint of step {each.step} ({size(each.size_bytes)}) is in "
+        + shown(each.path)
+        + (f", linked as {shown(each.link)}" if each.link else "")
+        for each in summary.checkpoints
+    ]
+
+
 def next_time(summary: Summary) -> list[tuple[str, str]]:
     """What to write, if anything does it, and why."""
     attempts, rows = summary.attempts, [("", line) for line in summary.advice]
@@ -218,6 +228,7 @@ def as_text(summary: Summary, *, use_colour: bool) -> str:
     blocks = [
         [title, *map(printable, rows + nodes)],
         _attempts(summary, use_colour) if summary.attempts else [],
+        list(map(printable, our_checkpoints(summary))),
         _next_time(summary),
         [f"note: {printable(note)}" for note in summary.notes],
     ]

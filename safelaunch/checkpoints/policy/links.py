@@ -16,7 +16,6 @@ FORMAT = 1
 RECORD_NAME = "safelaunch-record.json"
 # Without the words and forms by which scripts look for their own checkpoints.
 NAME_PREFIX = "safelaunch-"
-_ANOTHER_COMMAND = "another"
 
 # What a resume decides by. The rest is about one machine and its disk.
 Carried = (
@@ -46,6 +45,7 @@ class LinkRecord(Struct, frozen=True):
     output_folder: str
     folders: dict[int, str]  # by serial: where in the link each save of ours lies
     files: dict[str, tuple[int, int]]  # the manifest of the link
+    beside: list[str]  # what looked like a checkpoint in the output folder
     past: list[Carried]
 
 
@@ -95,8 +95,7 @@ def imported(
             case records.RunOpened():
                 found.append(replace(each, loose_key=now.loose_key, beside_sibling=False))
             case Launched():
-                key = now.key if each.portable_key == now.portable_key else _ANOTHER_COMMAND
-                launch = replace(each, key=key, loose_key="", slurm_job=None, slurm_restart=None)
+                launch = replace(each, key="", loose_key="", slurm_job=None, slurm_restart=None)
                 found.append(replace(launch, run_folder=each.run_folder and now.run_folder))
             case Saved():
                 name = PurePath(each.path).name
@@ -121,8 +120,11 @@ def is_of_this_command(record: LinkRecord, now: Launched, script_variables: froz
     return last.portable_key == now.portable_key and changed.isdisjoint(script_variables)
 
 
+def is_of_run(record: LinkRecord, own: History) -> bool:
+    """A run keeps its seed wherever it is continued."""
+    theirs = History(record.past).opened
+    return bool(own.opened and theirs and own.opened.seed == theirs.seed)
+
+
 def has_gone_further(record: LinkRecord, own: History) -> bool:
-    """Whether it is of this very run, which has trained on in another place."""
-    theirs = History(record.past)
-    is_same_run = bool(own.opened and theirs.opened and own.opened.seed == theirs.opened.seed)
-    return is_same_run and theirs.progress() > own.progress()
+    return is_of_run(record, own) and History(record.past).progress() > own.progress()

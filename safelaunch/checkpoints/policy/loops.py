@@ -19,7 +19,9 @@ def choose(ours: Sequence[Copy], scripts: Copy | None, script_can_resume: bool) 
 
 
 def changes_since(history: History, hints: ScriptHints, save: Saved) -> list[str]:
-    has_other_command = launch_at(history, save.time_s).key != history.launches[-1].key
+    then, now = launch_at(history, save.time_s), history.launches[-1]
+    has_only_moved = bool(then.portable_key) and then.portable_key == now.portable_key
+    has_other_command = then.key != now.key and not has_only_moved
     return [
         *["the command is another"] * has_other_command,
         *["a remedy of yours has changed the command"] * (history.own_remedy_s > save.time_s),

@@ -234,6 +234,8 @@ class History:
                 parent = PurePath(save.location).parent
                 project = parent.parent if parent.name == "checkpoints" else parent  # accelerate's
                 folders |= {save.location, str(parent), str(project)}
+        if self.link:
+            folders.add(str(PurePath(self.link.path).parent))
         return {each for each in folders if each}
 
     def data_traits(self, call: int) -> set[str] | None:

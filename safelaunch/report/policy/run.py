@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from safelaunch.causes import MEMORY_CAUSES, Cause
+from safelaunch.checkpoints.policy.safety import size_bytes_of
 from safelaunch.journal.policy import records
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import FORMAT_VERSION, OWN_PREFIX, Record, Sampled
@@ -58,6 +59,15 @@ class NodeSummary:
 
 
 @dataclass(frozen=True)
+class OurCheckpoint:
+    kind: str  # rescue or safety
+    step: int
+    path: str
+    size_bytes: int
+    link: str | None  # in the output folder
+
+
+@dataclass(frozen=True)
 class Summary:
     name: str
     script: str | None
@@ -72,6 +82,7 @@ class Summary:
     notes: tuple[str, ...]  # what this summary cannot show
     advice: tuple[str, ...] = ()  # that the launch ended with
     leak: str | None = None
+    checkpoints: tuple[OurCheckpoint, ...] = ()
 
     @property
     def highest(self) -> AttemptSummary | None:
@@ -157,8 +168,25 @@ def _notes(
     return notes
 
 
-def summarize(journals: Sequence[NodeJournal]) -> Summary:
-    """`journals` are those of one run, and each has a record."""
+def _our_checkpoints(history: History, exists: Callable[[str], bool]) -> list[OurCheckpoint]:
+    link = history.link if history.link and exists(history.link.path) else None
+    return [
+        OurCheckpoint(
+            kind="safety" if save.is_safety else "rescue",
+            step=save.step,
+            path=save.path,
+            size_bytes=size_bytes_of(save),
+            link=link.path if link and save.serial in link.folders else None,
+        )
+        for save in history.saves.values()
+        if save.is_emergency and save.is_usable and exists(save.path)
+    ]
+
+
+def summarize(
+    journals: Sequence[NodeJournal], exists: Callable[[str], bool] = lambda _: False
+) -> Summary:
+    """`journals` are those of one run, and each has a record. `exists` looks for a path."""
     histories = {journal.folder: History(journal.past) for journal in journals}
     nodes = [_node(journal, histories[journal.folder]) for journal in journals]
     nodes.sort(key=lambda node: node.number)
@@ -185,6 +213,7 @@ def summarize(journals: Sequence[NodeJournal]) -> Summary:
         notes=tuple(_notes(journals, history, list(views), node_count - len(nodes))),
         advice=histories[speaker.folder].advice,
         leak=next(filter(None, (each.leak for each in histories.values())), None),
+        checkpoints=tuple(_our_checkpoints(history, exists)),
     )
 
 

@@ -110,7 +110,7 @@ def test_a_shell_around_the_ranks_may_die_and_a_rescue_is_superseded(tmp_path):
     (tmp_path / "go").touch()
     assert "after all ranks saved step 6" in job.finish().said
     assert not (tmp_path / "went-on").exists()
-    assert [path.name for path in tmp_path.glob("out/*")] == ["checkpoint-4"]
+    assert sorted(path.name for path in tmp_path.glob("out/*")) == ["checkpoint-4", "safelaunch-6"]
     assert len(list(tmp_path.glob("**/rescue-*"))) == 1
 
     for name in ("go", "held-0"):
