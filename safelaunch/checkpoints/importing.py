@@ -29,14 +29,6 @@ _MOST_ENTRIES_SEARCHED = 200  # in one folder, which may hold a data set
 _SEARCH_DEPTH = 2
 
 
-class LinkFoundError(UsageError):
-    """The launch begins again, from this link."""
-
-    def __init__(self, link: Link) -> None:
-        super().__init__(f"not starting from step 0: {shown(link.path)} is another run's")
-        self.link = link
-
-
 def _folders_under(top: Path, depth: int) -> Iterator[Path]:
     yield top
     names = []
@@ -45,6 +37,13 @@ def _folders_under(top: Path, depth: int) -> Iterator[Path]:
         names = [x.name for x in first if x.is_dir() and not x.name.startswith(".")]
     for name in names:
         yield from _folders_under(top / name, depth - 1)
+
+
+def _latest(found: list[Link]) -> Link:
+    """By time, since a run may have begun anew. One without a record has only its step to go by."""
+    if found[-1].record is None:
+        return found[-1]
+    return max(found, key=lambda link: link.record.past[-1].time_s if link.record else 0)
 
 
 class Importer:
@@ -88,13 +87,8 @@ class Importer:
         found = (link for folder in news for link in links_in(Path(folder)))
         strange = [link for link in found if not self._has_its_journal(link, own)]
         further = [x for x in strange if x.record and links.has_gone_further(x.record, own)]
-        if further and not self._resume:
-            raise UsageError(
-                f"not resuming: this run has gone on elsewhere, to {shown(further[-1].path)}\n"
-                "--resume continues from there, and --fresh starts anew"
-            )
         if further or (strange and self._resume and not has_checkpoint):
-            return (further or strange)[-1]
+            return _latest(further or strange)
         for link in [x for x in strange if x.record and not links.is_of_run(x.record, own)][-1:]:
             how = "--resume with a new --state-dir" if has_checkpoint else "--resume"
             self._say(
@@ -132,7 +126,12 @@ class Importer:
         return None
 
     def check(self, link: Link) -> LinkRecord:
-        """Raises unless it is whole, and this job's."""
+        """Raises unless it is asked for, this job's, and whole."""
+        if not self._resume:
+            raise UsageError(
+                f"not resuming: this run has gone on elsewhere, to {shown(link.path)}\n"
+                "--resume continues from there, and --fresh starts anew"
+            )
         heading = f"not resuming from {shown(link.path)}"
         if link.record and (reason := self._why_not(link, link.record)):
             raise UsageError(f"{heading}: {reason}\n--fresh starts anew")

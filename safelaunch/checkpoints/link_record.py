@@ -63,7 +63,8 @@ def encode(record: LinkRecord) -> bytes:
     return json.dumps({"format": FORMAT, "crc": _checksum(body), "link": body}).encode() + b"\n"
 
 
-def _read(path: Path) -> LinkRecord | str:
+def read_record(path: Path) -> LinkRecord | str:
+    """The one in this folder, or why there is none."""
     try:
         document = json.loads((path / RECORD_NAME).read_bytes())
         if document["format"] > FORMAT:
@@ -89,7 +90,7 @@ def read_link(path: Path) -> Link | None:
     """None if it is none. The name says only where to look: without a record, it is not whole."""
     if not (name := _NAME.fullmatch(path.name)) or not path.is_dir():
         return None
-    if isinstance(record := _read(path), str):
+    if isinstance(record := read_record(path), str):
         return Link(path, int(name[1]), None, record)
     return Link(path, record.step, record)
 

@@ -12,13 +12,13 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+from safelaunch.causes import Cause
 from safelaunch.checkpoints.layouts.verify import find_checkpoints
-from safelaunch.checkpoints.link_record import encode
+from safelaunch.checkpoints.link_record import encode, read_record
 from safelaunch.checkpoints.manager import CheckpointManager, own
 from safelaunch.checkpoints.manifest import (
     LINK_FROM_BYTES,
     Manifest,
-    identity_of,
     list_files,
     take_manifest,
 )
@@ -89,6 +89,8 @@ class Linker:
     def _output_folder(self, save: Saved) -> Path | None:
         """Not a loop's working directory, unless named: some resume from any folder there."""
         folder = self._manager.output_folder(save.call)
+        if not folder.is_dir():  # the script may insist on making it
+            return None
         if save.call > LOOP_CALL or str(folder) in self._history.outputs:
             return folder
         if folder.name == "checkpoints":  # accelerate rotates whatever lies in that one
@@ -100,11 +102,13 @@ class Linker:
         history = self._history
         if history.passive_reason or not (latest := own(self._manager.latest_good())):
             return []
+        has_had_link = (self._journal.folder / RECORD_NAME).exists()
+        if outcome == Cause.DIFFERENT_JOB and not has_had_link:
+            return []  # a launch that is refused leaves the output folder as it found it
         save, copy = latest
         folder = self._output_folder(save)
         if not save.is_private:
             is_inside = folder and copy == save.path and Path(copy).is_relative_to(folder)
-            has_had_link = bool(history.link_tokens)  # a launch that fails must not use it up
             if folder and (is_stop or has_had_link) and is_inside and not history.joined:
                 with suppress(OSError):
                     self._make(folder, save, outcome)
@@ -128,10 +132,22 @@ class Linker:
         return [each[0] for each in found if each and each[0].is_private]
 
     def _make(self, folder: Path, save: Saved, outcome: str) -> Path:
+        self._manager.mover.remove_link()
+        record = read_record(self._journal.folder)
+        is_same = not isinstance(record, str) and record.serial == save.serial
+        if isinstance(record, str) or not (is_same and outcome == Cause.DIFFERENT_JOB):
+            record = self._record_of(folder, save, outcome)
+            (self._journal.folder / RECORD_NAME).write_bytes(encode(record))
+        name = f"{NAME_PREFIX}{save.step}"
+        paths = (folder / (name if number == 1 else f"{name}.{number}") for number in count(1))
+        path = next(each for each in paths if not os.path.lexists(each))
+        self._write(path, record)
+        return path
+
+    def _record_of(self, folder: Path, save: Saved, outcome: str) -> LinkRecord:
         history, journal = self._history, self._journal
         if not journal.catch_up():
             raise OSError(errno.EIO, "the journal cannot be written")
-        self._manager.mover.remove_link()
         folders = links.folders_for(save, self._ours_needed())
         files: Manifest = {
             f"{folders[serial]}/{name}": identity
@@ -144,7 +160,7 @@ class Linker:
         on_disk = set(filter(os.path.exists, (each.location for each in history.saves.values())))
         past = [*compacted(read_records(journal.path), on_disk)]
         past.append(LaunchEnded(outcome, time_s=time.time()))
-        record = LinkRecord(
+        return LinkRecord(
             token=secrets.token_hex(8),
             run=journal.folder.name,
             step=save.step,
@@ -156,25 +172,18 @@ class Linker:
             beside=[str(each.relative_to(folder)) for each in find_checkpoints(folder)],
             past=links.carried(past, folders),
         )
-        name = f"{NAME_PREFIX}{save.step}"
-        paths = (folder / (name if number == 1 else f"{name}.{number}") for number in count(1))
-        path = next(each for each in paths if not os.path.lexists(each))
-        self._write(path, record)
-        return path
 
     def _write(self, path: Path, record: LinkRecord) -> None:
         """The journal hears of it first, and the record comes last, so a kill may come anywhere."""
-        data, mover = encode(record), self._manager.mover
-        files = record.files | {RECORD_NAME: identity_of(data)}
+        mover = self._manager.mover
+        files = record.files | take_manifest(self._journal.folder, [RECORD_NAME])
         linked = Linked(str(path), record.token, record.folders, files)
         self._journal.append(linked, durable=True)
         draft, deadline_s = path / LINK_DRAFT_NAME, time.monotonic() + _MOST_COPYING_S
         try:
-            path.mkdir(parents=True)
-            for name in record.files:
+            path.mkdir()
+            for name in files:
                 _place(mover.original_of(linked, name), path / name, draft, deadline_s)
-            draft.write_bytes(data)
-            os.rename(draft, path / RECORD_NAME)
         except OSError:
             mover.remove_link()
             raise

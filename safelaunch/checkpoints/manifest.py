@@ -7,8 +7,7 @@ a run to another disk changes them.
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Iterable, Mapping
 from itertools import filterfalse
 from pathlib import Path
 
@@ -76,29 +75,17 @@ def stamps_in(path: Path) -> dict[str, Stamp]:
     return {name: stamp for name in list_files(path) if (stamp := stamp_of(path / name))}
 
 
-def _sample(read: Callable[[int, int], bytes], size_bytes: int) -> tuple[int, int]:
-    """`read` takes a length and an offset."""
-    if size_bytes <= _SAMPLES * _SAMPLE_BYTES:
-        return size_bytes, zlib.crc32(read(size_bytes, 0))
-    checksum = 0
-    for sample in range(_SAMPLES):
-        offset = (size_bytes - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
-        checksum = zlib.crc32(read(_SAMPLE_BYTES, offset), checksum)
-    return size_bytes, checksum
-
-
-def identity_of(data: bytes) -> tuple[int, int]:
-    """Of a file that is yet to be written."""
-    return _sample(lambda length, offset: data[offset : offset + length], len(data))
-
-
 def _identify(path: Path) -> tuple[int, int] | None:
     try:
         with open(path, "rb", buffering=0) as file:
             size_bytes = os.fstat(file.fileno()).st_size
             if size_bytes <= _SAMPLES * _SAMPLE_BYTES:
-                return identity_of(file.readall())
-            return _sample(partial(os.pread, file.fileno()), size_bytes)
+                return size_bytes, zlib.crc32(file.readall())
+            checksum = 0
+            for sample in range(_SAMPLES):
+                offset = (size_bytes - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)
+                checksum = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, offset), checksum)
+            return size_bytes, checksum
     except OSError:
         log_swallowed()
         return None

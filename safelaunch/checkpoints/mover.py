@@ -12,7 +12,6 @@ from itertools import count, filterfalse
 from pathlib import Path
 
 from safelaunch.checkpoints.manifest import SET_ASIDE, first_change
-from safelaunch.checkpoints.policy.links import RECORD_NAME
 from safelaunch.host.files import are_apart, birth_time_s, is_deleted_but_open, nearest_existing
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.records import Linked, SetAside, Unlinked
@@ -294,13 +293,13 @@ class Mover:
             if (top / name).resolve() == top.parent.resolve() / top.name / name
             and not first_change(top, {name: identity})
         ]
-        originals = {name: self.original_of(link, name) for name in names if name != RECORD_NAME}
+        originals = {name: self.original_of(link, name) for name in names}
         for name, original in originals.items():
             if not os.path.lexists(original):
                 _move_file(top / name, original)
-        for name in names:
+        for name, original in originals.items():
             with suppress(OSError):
-                if name == RECORD_NAME or _have_same_bytes(top / name, originals[name]):
+                if _have_same_bytes(top / name, original):
                     (top / name).unlink()
         if not top.is_symlink():
             with suppress(OSError):

@@ -10,7 +10,8 @@ from contextlib import closing
 from pathlib import Path
 
 from safelaunch.causes import Cause
-from safelaunch.checkpoints.importing import Importer, LinkFoundError
+from safelaunch.checkpoints.importing import Importer
+from safelaunch.checkpoints.link_record import Link
 from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.recovery import Recovery
@@ -32,6 +33,14 @@ class OtherRunError(UsageError):
     def __init__(self, run_name: str) -> None:
         super().__init__(f"this output folder is run {run_name}'s: give --run-id {run_name}")
         self.run_name = run_name
+
+
+class LinkFoundError(OtherRunError):
+    """That run is known only by its link."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link.path.name)
+        self.link = link
 
 
 def has_checkpoint(run: PastRun | None) -> bool:

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from safelaunch.causes import Cause
 from safelaunch.checkpoints.handlers.guard import ResumeGuard
-from safelaunch.checkpoints.importing import LinkFoundError
 from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.mover import Mover
-from safelaunch.checkpoints.other_runs import OtherRunError, OtherRuns
+from safelaunch.checkpoints.other_runs import LinkFoundError, OtherRunError, OtherRuns
 from safelaunch.checkpoints.outputs import Outputs
 from safelaunch.cli.cluster import Cluster, NodeGroup
 from safelaunch.cli.console import Console, write
@@ -261,16 +260,16 @@ def _check_and_supervise(
             stack.enter_context(closing(time_limit))
         try:
             return supervise(journal)
+        except LinkFoundError as error:
+            log_swallowed()
+            if nodes.count > 1:  # they cannot begin again, so this raises
+                finder.importer.check(error.link)
+            finder.link = error.link
+            say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
         except OtherRunError as error:
             log_swallowed()
             finder.run_name = error.run_name
             say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
-        except LinkFoundError as error:
-            if nodes.count > 1:
-                raise
-            log_swallowed()
-            finder.link = error.link
-            say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
         Mover(journal).discard_run()
         journals.close()
         return supervise(open_run())
