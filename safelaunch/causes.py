@@ -31,6 +31,7 @@ class Cause:
 
 
 MEMORY_CAUSES = (Cause.OUT_OF_MEMORY, Cause.RESCUED)
+STOP_CAUSES = (Cause.STOPPED, Cause.INTERRUPTED, Cause.TERMINATED, Cause.TIME_LIMIT)
 STOP_REQUEST = -1  # `safelaunch stop`, where a wait would return the number of a signal
 RETRY_ON_ANY = "any"  # as the value of --retry-on
 

@@ -86,12 +86,18 @@ def read_record(path: Path) -> LinkRecord | str:
     return f"{RECORD_NAME} is damaged"
 
 
+def _is_left_over(path: Path) -> bool:
+    """What the user added to a link stays when the link is taken away."""
+    names = names_in(path)
+    return bool(names) and RECORD_NAME not in names and not any((path / x).is_dir() for x in names)
+
+
 def read_link(path: Path) -> Link | None:
     """None if it is none. The name says only where to look: without a record, it is not whole."""
     if not (name := _NAME.fullmatch(path.name)) or not path.is_dir():
         return None
     if isinstance(record := read_record(path), str):
-        return Link(path, int(name[1]), None, record)
+        return None if _is_left_over(path) else Link(path, int(name[1]), None, record)
     return Link(path, record.step, record)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from safelaunch.causes import Cause
 from safelaunch.checkpoints import cleaning
 from safelaunch.checkpoints.cleaning import Holding, freed_bytes, holdings, size_bytes
-from safelaunch.checkpoints.policy.cleaning import Kind, RunState, removable
+from safelaunch.checkpoints.policy.cleaning import Condition, Kind, removable
 from safelaunch.cli.console import show, write
 from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import SafelaunchError, UsageError
@@ -22,10 +22,10 @@ from safelaunch.sizes import MIB, format_size
 from safelaunch.wording import printable
 
 _STATES = {
-    RunState.FINISHED: "finished",
-    RunState.UNFINISHED: "unfinished",
-    RunState.LIVE: "running",
-    RunState.ANOTHER_USERS: "another user's",
+    Condition.FINISHED: "finished",
+    Condition.UNFINISHED: "unfinished",
+    Condition.LIVE: "running",
+    Condition.ANOTHER_USERS: "another user's",
 }
 
 
@@ -49,14 +49,14 @@ def _parts(folder: Path, watcher: RunWatcher) -> dict[Path, History]:
     return {folder: history} | {each: past_run(each, watcher).history for each in others}
 
 
-def _state_of(parts: dict[Path, History], watcher: RunWatcher, may_wait: bool) -> RunState:
+def _state_of(parts: dict[Path, History], watcher: RunWatcher, may_wait: bool) -> Condition:
     if any(other_owner(folder) is not None for folder in parts):
-        return RunState.ANOTHER_USERS
+        return Condition.ANOTHER_USERS
     look = watcher.settle if may_wait else watcher.look
     if any(look(folder, history).liveness.is_live for folder, history in parts.items()):
-        return RunState.LIVE
+        return Condition.LIVE
     has_finished = all(history.outcome == Cause.SUCCESS for history in parts.values())
-    return RunState.FINISHED if has_finished else RunState.UNFINISHED
+    return Condition.FINISHED if has_finished else Condition.UNFINISHED
 
 
 class _Cleaner:
@@ -87,8 +87,8 @@ class _Cleaner:
     def clean(self, folder: Path) -> None:
         parts = _parts(folder, self._watcher)
         state = _state_of(parts, self._watcher, may_wait=self._is_named)
-        if self._is_named and state in (RunState.LIVE, RunState.ANOTHER_USERS):
-            advice = f": `safelaunch stop {folder.name}` first" * (state is RunState.LIVE)
+        if self._is_named and state in (Condition.LIVE, Condition.ANOTHER_USERS):
+            advice = f": `safelaunch stop {folder.name}` first" * (state is Condition.LIVE)
             raise UsageError(f"run {folder.name} is {_STATES[state]}, so not cleaned{advice}")
         held = {part: holdings(part, history) for part, history in parts.items()}
         if not (listed := [each for part in held.values() for each in part]):
@@ -108,7 +108,7 @@ class _Cleaner:
         self,
         folder: Path,
         history: History,
-        state: RunState,
+        state: Condition,
         held: list[Holding],
         kinds: set[Kind],
     ) -> None:

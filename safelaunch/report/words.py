@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import PurePath
 
-from safelaunch.causes import Cause, Sign
+from safelaunch.causes import STOP_CAUSES, Cause, Sign
 from safelaunch.host.files import shown
 from safelaunch.report.policy.attempts import RUNNING, AttemptSummary
 from safelaunch.report.policy.run import (
@@ -25,6 +25,7 @@ _CAUSES = {
     Cause.OUT_OF_MEMORY: "out of host RAM",
     Cause.GPU_OUT_OF_MEMORY: "out of GPU memory",
     Cause.SHARED_MEMORY_FULL: "/dev/shm full",
+    Cause.STOPPED: "safelaunch stop",
 }
 _SIGNS = {
     Sign.CGROUP_KILL: "the kernel killed it at the limit",
@@ -35,7 +36,7 @@ _SIGNS = {
     Sign.OVER_CAP: "safelaunch ended it at the limit",
     Sign.THRASHING: "it was thrashing",
 }
-_STOPS = (Cause.RESCUED, Cause.INTERRUPTED, Cause.TERMINATED, Cause.TIME_LIMIT)
+_STOPS = (Cause.RESCUED, *STOP_CAUSES)
 
 _COLOUR_CODES = {"good": "32", "live": "36", "stop": "33", "bad": "31"}
 _CAUSE_COLUMN = ATTEMPT_COLUMNS.index("cause")

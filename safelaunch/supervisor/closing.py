@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from safelaunch.causes import Cause
+from safelaunch.causes import STOP_CAUSES, Cause
 from safelaunch.checkpoints.flush import FLUSHING
 from safelaunch.checkpoints.linking import LINKING, Linker
 from safelaunch.checkpoints.manager import CheckpointManager, own, shown_save
@@ -24,8 +24,6 @@ from safelaunch.protocol import Phase
 from safelaunch.remedies.row import Adjustments
 from safelaunch.settings import Settings
 from safelaunch.sizes import format_size
-
-_STOPS = (Cause.TERMINATED, Cause.TIME_LIMIT, Cause.INTERRUPTED)
 
 
 class Closing:
@@ -124,7 +122,7 @@ class Closing:
     def _link(self, cause: str) -> list[str]:
         """Ahead of the flush, which may take longer than we are given."""
         with best_effort(LINKING, self._say):
-            return Linker(self._journal, self._manager).link(cause, is_stop=cause in _STOPS)
+            return Linker(self._journal, self._manager).link(cause, is_stop=cause in STOP_CAUSES)
         return []
 
     def _flush(self) -> None:

@@ -9,17 +9,17 @@ class Kind(Enum):
     MOVED = auto()  # we did not see it written, or it may still be of use, so it is the user's
 
 
-class RunState(Enum):
+class Condition(Enum):
     FINISHED = auto()
     UNFINISHED = auto()
     LIVE = auto()
     ANOTHER_USERS = auto()
 
 
-def removable(state: RunState, is_named: bool, has_emergency_save: bool) -> set[Kind]:
+def removable(state: Condition, is_named: bool, has_emergency_save: bool) -> set[Kind]:
     """A finished run keeps an emergency save only if a rank failed, so its end is in doubt."""
-    if state in (RunState.LIVE, RunState.ANOTHER_USERS):
+    if state in (Condition.LIVE, Condition.ANOTHER_USERS):
         return set()
-    if is_named or (state is RunState.FINISHED and not has_emergency_save):
+    if is_named or (state is Condition.FINISHED and not has_emergency_save):
         return {Kind.CHECKPOINT, Kind.TORN}
-    return {Kind.TORN} if state is RunState.FINISHED else set()
+    return {Kind.TORN} if state is Condition.FINISHED else set()

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-from safelaunch.causes import Cause
+from safelaunch.causes import STOP_CAUSES, Cause
 from safelaunch.journal.policy.records import Joined, Launched, Saved
 from safelaunch.journal.policy.status import Figures
-
-_STOPS = (Cause.STOPPED, Cause.INTERRUPTED, Cause.TERMINATED, Cause.TIME_LIMIT)
 
 
 class RunState:
@@ -24,7 +22,7 @@ def state_of(outcome: str | None, is_live: bool) -> str:
         return RunState.DEAD
     if outcome == Cause.SUCCESS:
         return RunState.FINISHED
-    return RunState.STOPPED if outcome in _STOPS else RunState.FAILED
+    return RunState.STOPPED if outcome in STOP_CAUSES else RunState.FAILED
 
 
 @dataclass(frozen=True)
