@@ -1,4 +1,7 @@
-"""An engine that a script sets up itself, of which only its flags and its calls give a sign."""
+"""An engine that a script sets up itself, of which only its flags and its calls give a sign.
+
+A guessed engine never leads to a refusal, and the plan does not say that such a job fits.
+"""
 
 import re
 

@@ -1,4 +1,9 @@
-"""The queue of ranks that load private copies, and the lines that say who waits."""
+"""The queue of ranks that load private copies, and the lines that say who waits.
+
+A turn ends once the copy has left host RAM, the rank dies or starts a collective, or others wait
+while it is idle or overdue. A rank that has had its turn waits before its next collective until its
+node's queue is empty, so that the collective's timeout runs through the last load only.
+"""
 
 from collections.abc import Callable, Collection, Mapping
 

@@ -1,4 +1,10 @@
-"""Has the job's processes look at themselves while memory rises, and names what grows."""
+"""Has the job's processes look at themselves while memory rises, and names what grows.
+
+While memory is level, that costs a rank one shared word a step, and a worker one a batch. A value
+is blamed if it has grown from each of three looks to the next, or of two if time is short. Only a
+sweep of all Python objects can show that growth is native, and it needs room for the pages that it
+makes a rank copy from its loader workers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,21 @@
-"""Host RAM on one node in each phase of a job, as sums of named terms with bounds."""
+"""Host RAM on one node in each phase of a job, as sums of named terms with bounds.
+
+The largest terms, in bytes on a GPU node in 16-bit training. P is parameters, T those trained and
+N the node's ranks. Sharded terms divide by the number of nodes. On the CPU, what a GPU would hold
+is added.
+
+                  load and set-up           training           extra at a save    at a resume
+    DDP           a copy a rank, or mapped  0                  one shard          the optimizer
+    ZeRO-1, -2    the same; 4TN to flatten  0                  2PN                12T
+      offloaded                             18T to 20T         2PN                4T
+    ZeRO-3        0 with `zero.Init`        0                  2P to gather       12T
+      offloaded   2P with parameters        18T, and that 2P   2P to gather       4T
+      on NVMe                               2T and buffers     2P to gather       0
+    FSDP          a copy a rank             0; 16T offloaded   4P, then 8T        8T; FSDP1: or 4TN
+
+The low-memory paths cut the flattening to one rank's, a save's extra to about one tensor, and a
+resume's to nothing, but for FSDP1's optimizer.
+"""
 
 from safelaunch.job.policy import Job, Model
 from safelaunch.plan.policy import common as weights
