@@ -18,12 +18,14 @@ from safelaunch.failures.policy.ending import Ending, LaunchOverError, ending_of
 from safelaunch.failures.policy.outcome import Outcome
 from safelaunch.failures.policy.retry import OUTAGE_CAUSES, Decision, for_a_new_launch
 from safelaunch.failures.retrier import Retrier
+from safelaunch.host.files import shown
 from safelaunch.host.processes import boot_id
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints, with_resume_flag
 from safelaunch.job.script_hints import config_digests
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy import records
+from safelaunch.journal.policy.identity import DELIBERATE_ENDINGS
 from safelaunch.journal.policy.records import LOOP_CALL
 from safelaunch.memory.containment import Containment
 from safelaunch.multinode.one_node import Nodes
@@ -136,7 +138,10 @@ class Supervisor:
             for line in self._outputs.set_aside(in_the_way):
                 self._say(line)
             if stop_signal := self._prepare_retry(ending.cause, decision.delay_s):
-                return self._closing.stop_between_attempts(stop_signal)
+                ending = self._closing.stop_between_attempts(stop_signal)
+                how = "--resume" if ending.cause in DELIBERATE_ENDINGS else "the same command"
+                self._report_end([f"{ending.lines[0]} between attempts: {how} continues the run"])
+                return ending
 
     def _what_may_be_in_the_way(self, outcome: Outcome) -> dict[Path, list[str]]:
         """Stock scripts refuse a used folder with no checkpoint. That gets one more try."""
@@ -232,7 +237,9 @@ class Supervisor:
             verb = "is offered" if latest[0].call == LOOP_CALL else "resumes from"
             start = f"{verb} {shown_save(*latest)}"
         if number > 1:
-            self._say_once(", ".join([f"attempt {number} {start}", *changes]))
+            is_ours = latest and latest[0].is_private
+            where = f"; that checkpoint is in {shown(latest[1])}" if latest and is_ours else ""
+            self._say_once(", ".join([f"attempt {number} {start}", *changes]) + where)
         elif changes:
             self._say_once(f"to make it fit: {', '.join(changes)}")
         checkpoint = latest[0].within(latest[1]) if latest else None
