@@ -80,7 +80,8 @@ def test_the_tutorial(tmp_path):
     seen = enter("safelaunch report").stdout
     for text in (seen, next(outputs)):
         assert text.startswith("train.py finished in attempt 3")
-        assert re.findall(r"(?m)^\d .*?  ([a-z]+)  ", text) == ["killed", "stopped", "finished"]
+        causes = [re.split("  +", row)[3] for row in re.findall(r"(?m)^\d .*", text)]
+        assert causes == ["killed", "safelaunch stop", "finished"]
 
     assert enter("safelaunch clean").stdout == next(outputs)
     assert (tmp_path / "out/model.safetensors").exists()
