@@ -61,16 +61,16 @@ def _copy(source: Path, target: Path, deadline_s: float) -> None:
         shutil.copystat(source, target)
 
 
-def _place(source: Path, target: Path, draft: Path, deadline_s: float) -> None:
+def _hard_link(source: Path, target: Path) -> bool:
+    """False if it is to be copied. Raises if there is no room for that."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if (size_bytes := source.stat().st_size) >= LINK_FROM_BYTES:
         with suppress(OSError):
             os.link(source, target)
-            return
-        if room_on_disk_bytes(draft.parent) < 2 * size_bytes:
+            return True
+        if room_on_disk_bytes(target.parent) < 2 * size_bytes:
             raise OSError(errno.ENOSPC, "there are no hard links here, and no room for a copy")
-    _copy(source, draft, deadline_s)
-    os.rename(draft, target)
+    return False
 
 
 def _make_oldest(path: Path) -> None:
@@ -183,7 +183,9 @@ class Linker:
         try:
             path.mkdir()
             for name in files:
-                _place(mover.original_of(linked, name), path / name, draft, deadline_s)
+                if not _hard_link(source := mover.original_of(linked, name), path / name):
+                    _copy(source, draft, deadline_s)
+                    mover.complete_draft(name)
         except OSError:
             mover.remove_link()
             raise

@@ -279,6 +279,11 @@ class Mover:
                 return self._history.saves[serial].path / Path(name).relative_to(folder)
         return self._journal.folder / name
 
+    def complete_draft(self, name: str) -> None:
+        """The copy that has been made in the run's link gets its name there."""
+        if (link := self._history.link) and name in link.files:
+            os.rename(Path(link.path, LINK_DRAFT_NAME), Path(link.path, name))
+
     def remove_link(self) -> Path | None:
         """The files of the run's link that are as we wrote them. Returns it, if others stay.
 

@@ -59,6 +59,13 @@ def test_format_1_opens_whole_with_a_flushed_save_and_one_that_was_read():
     assert [each.problem for each in history.read_back.values()] == [None, "fails its checksum"]
 
 
+def test_format_1_opens_whole_with_a_link_that_was_made_again():
+    found, damaged_lines = parse(FORMAT_1.with_name("journal-format-1-linked.jsonl").read_bytes())
+    assert (damaged_lines, History(found[:-1]).link) == (0, None)
+    link = History(found).link
+    assert (link.path, link.folders) == ("/job/out/safelaunch-9", {2: "step-9"})
+
+
 def test_every_kind_of_record_has_a_fixture():
     fixtures = FORMAT_1.parent.glob("journal-*.jsonl")
     kinds = {type(record) for path in fixtures for record in parse(path.read_bytes())[0]}
