@@ -10,7 +10,7 @@ from pathlib import Path
 from safelaunch.cli.console import Console
 from safelaunch.cli.parser import Parser, settings_of
 from safelaunch.errors import SafelaunchError, UsageError
-from safelaunch.journal.mailbox import post, read_status
+from safelaunch.journal.mailbox import post, read_status, withdraw
 from safelaunch.journal.policy.liveness import BEAT_EVERY_S, CONFIRMING_BEATS, Liveness, patience_s
 from safelaunch.journal.policy.status import Answer, Reply, Wish
 from safelaunch.journal.watcher import Look, RunWatcher, pause
@@ -131,11 +131,7 @@ class Request:
             self._withdraw()
 
     def _withdraw(self) -> bool:
-        with suppress(OSError):
-            if self._path:
-                self._path.unlink()
-                return True
-        return False
+        return self._path is not None and withdraw(self._path)
 
     def afterwards(self) -> Standing:
         """Raises if another launch has the run by now."""

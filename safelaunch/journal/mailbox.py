@@ -45,6 +45,14 @@ def post(folder: Path, address: str, wish: Wish) -> Path:
     return path
 
 
+def withdraw(request: Path) -> bool:
+    """False if the launch has taken it already."""
+    with suppress(OSError):
+        request.unlink()
+        return True
+    return False
+
+
 class Mailbox:
     """The launch's side. A thread does the I/O, so that a slow disk never holds up the watchdog."""
 
