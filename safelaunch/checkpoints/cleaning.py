@@ -70,7 +70,7 @@ def _candidates(folder: Path, history: History) -> Iterator[Holding]:
         if backup := history.backups.get(save.serial):
             yield holding(Kind.CHECKPOINT, f"backup of step {save.step}", Path(backup))
     if (link := history.link) and history.owns(link):
-        yield holding(Kind.CHECKPOINT, "link for a copy", Path(link.path), link.files)
+        yield holding(Kind.CHECKPOINT, "its link in the output folder", Path(link.path), link.files)
     for path in _torn_saves_of_ours(history):
         yield holding(Kind.TORN, "torn save", path)
     if (torn := history.latest_torn) and history.owns(torn):

@@ -16,6 +16,7 @@ from safelaunch.host.files import shown
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.runs import RunIsLiveError, past_run
 from safelaunch.journal.watcher import RunWatcher
+from safelaunch.protocol.debug import log_swallowed
 from safelaunch.report.journals import find_run, is_node_0s, other_parts, runs_here
 from safelaunch.report.standing import other_owner
 from safelaunch.sizes import MIB, format_size
@@ -40,6 +41,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _size(amount_bytes: int) -> str:
     return format_size(amount_bytes) if amount_bytes >= MIB else "<1 MiB"
+
+
+def _files_of(held: Sequence[Holding], kinds: set[Kind]) -> cleaning.Files:
+    return {x: y for each in held if each.kind in kinds for x, y in each.files.items()}
 
 
 def _parts(folder: Path, watcher: RunWatcher) -> dict[Path, History]:
@@ -72,8 +77,10 @@ class _Cleaner:
         try:
             cleaning.remove(folder, history, kinds, self._watcher, write)
         except RunIsLiveError:
+            log_swallowed()
             write(f"run {folder.name} is running after all: what it keeps stays")
         except OSError as error:
+            log_swallowed()
             write(f"cannot clean run {folder.name}: {error.strerror}: {error.filename}")
 
     def _row(self, holding: Holding, was_to_go: bool) -> str:
@@ -98,7 +105,7 @@ class _Cleaner:
         for part, history in parts.items():
             if not self._is_dry_run and any(each.kind in kinds for each in held[part]):
                 self._remove(part, history, kinds)
-        going = {x: y for each in listed if each.kind in kinds for x, y in each.files.items()}
+        going = _files_of(listed, kinds)
         self.freed_bytes += freed_bytes(
             {x: y for x, y in going.items() if self._is_dry_run or not os.path.lexists(x)}
         )
@@ -118,8 +125,9 @@ class _Cleaner:
         for each in held:
             show(self._row(each, each.kind in kinds))
         staying = {each.kind for each in held} - kinds
-        if staying & removable(state, is_named=True, has_emergency_save=False):
-            show(f"  `safelaunch clean {folder.name}` removes what is ours, checkpoint and all")
+        if if_named := staying & removable(state, is_named=True, has_emergency_save=False):
+            size = _size(freed_bytes(_files_of(held, if_named)))
+            show(f"  `safelaunch clean {folder.name}` frees {size}, checkpoint and all")
         if Kind.MOVED in staying:
             show("  what was moved aside is yours to delete")
 

@@ -75,8 +75,8 @@ class ResumeGuard:
 
     def warn_of_sudden_kill(self, consequence: str, is_loop: bool = False) -> None:
         will_save = self._makes_safety_saves and (self._saves_loops or not is_loop)
-        until = "until we have made a safety checkpoint: " * will_save
-        self._say(f"{until}after a sudden kill, a retry {consequence}")
+        until = "; that holds only until our first safety checkpoint" * will_save
+        self._say(f"after a sudden kill, a retry {consequence}{until}")
 
     def check_same_job(self, now: CallBegan, checkpoint: str | None, data_check: str) -> list[str]:
         """Journal the call. Raises if resuming `checkpoint` would change the training.

@@ -23,6 +23,9 @@ _LEAST_TELLING_FIRST = (UNKNOWN, Cause.SUPERVISOR_LOST, Cause.NODE_LOST, RUNNING
 _MARGIN = 1.2  # for page cache, and for peaks that differ from run to run
 _SUPERVISOR_BYTES = 64 * MIB  # it shares the allocation, and is no part of the job's peak
 
+# `clean` and later runs write these too, long after the run has ended.
+_TIDYING = (records.Kept, records.Unlinked, records.Relocated)
+
 
 class State:
     LIVE = "live"
@@ -198,7 +201,8 @@ def summarize(
     speaker = max(nodes, key=lambda node: (node.state == State.LIVE, node.state == State.FINISHED))
     history, joined = histories[nodes[0].folder], joined_in(journals[0].past)
     node_count = joined.nodes if joined else 1
-    times_s = [record.time_s for each in journals for record in each.past if record.time_s]
+    own = (x for each in journals for x in each.past if not isinstance(x, _TIDYING))
+    times_s = [record.time_s for record in own if record.time_s]
     return Summary(
         name=nodes[0].folder.rpartition("/")[2],
         script=history.opened.script if history.opened else None,

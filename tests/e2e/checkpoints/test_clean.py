@@ -32,6 +32,10 @@ def run_in(folder):
     return next(folder.glob(".safelaunch/runs/*-1")).name
 
 
+def end_in_report(folder):
+    return json.loads(ask(folder, "report", "--json").stdout)["ended_s"]
+
+
 def files_in(folder):
     return {str(path.relative_to(folder)) for path in contents(folder)}
 
@@ -91,9 +95,10 @@ def test_an_unfinished_run_keeps_all_until_it_is_named(stopped):
 def test_a_named_run_loses_only_ours_and_goes_on_from_the_scripts(tmp_path, stopped):
     originals = contents(stopped)
     copy = shutil.copytree(stopped, tmp_path / "copy")
-    before = files_in(copy)
+    before, ended = files_in(copy), end_in_report(copy)
     assert clean(copy, run_in(copy)).count("  removed ") == 3
     assert contents(stopped) == originals
+    assert end_in_report(copy) == ended
     gone = before - files_in(copy)
     assert not [x for x in gone if x.startswith("out/checkpoint-4") or "notes.md" in x]
     assert [x for x in files_in(copy) if "checkpoint-7" in x] == []
@@ -101,7 +106,7 @@ def test_a_named_run_loses_only_ours_and_goes_on_from_the_scripts(tmp_path, stop
     assert "freed nothing" in clean(copy, run_in(copy))
 
     run = harness.safelaunch(["--resume", *DIRECT, *trainer_job()], copy).ok()
-    assert "resumes after step 4: exact" in run.said
+    assert "resumes after step 4 from out/checkpoint-4: exact" in run.said
     assert steps_in(copy).endswith(f"7 {span(5, 12)}")
 
 
