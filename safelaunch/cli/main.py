@@ -22,8 +22,7 @@ usage: safelaunch [launch] [FLAGS] SCRIPT [SCRIPT ARGS]       run, in place of `
        safelaunch clean [--dry-run] [RUN]                     free what is kept for finished runs
        safelaunch checkpoints [--json] [--deep] DIR           say which checkpoints are good
        safelaunch report [--json | --html FILE] [RUN]         say what happened in a run
-       safelaunch doctor [--json] [--quick]                   say what this machine allows
-       safelaunch doctor --self-test [--json]                 kill and resume small jobs here
+       safelaunch doctor [--json] [--quick | --self-test]     check this machine, or resumes on it
 
 FLAGS are the launcher's own (see `accelerate launch --help`), mixed with these. Each of these can
 also be a SAFELAUNCH_* variable, or a line in the settings file.
