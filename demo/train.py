@@ -49,4 +49,5 @@ if __name__ == "__main__":
     )
     trainer.train()
     trainer.save_model()
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()

@@ -7,6 +7,7 @@ keeps a large decoding buffer, and each rank keeps larger activations.
 import argparse
 import os
 
+import process_group
 import torch
 import transformers
 
@@ -69,4 +70,4 @@ if __name__ == "__main__":
     )
     trainer.train()
     trainer.save_model()
-    torch.distributed.destroy_process_group()
+    process_group.leave()
