@@ -95,5 +95,6 @@ def shown(path: Path | str) -> str:
 
 def reserve_past_end(descriptor: int, size_bytes: int) -> None:
     """Does nothing where the file system cannot, or has no room."""
-    end = ctypes.c_int64(os.fstat(descriptor).st_size)
-    _libc.fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, end, ctypes.c_int64(size_bytes))
+    with suppress(OSError):  # on NFS, a file that another machine has replaced is stale
+        end = ctypes.c_int64(os.fstat(descriptor).st_size)
+        _libc.fallocate(descriptor, _FALLOC_FL_KEEP_SIZE, end, ctypes.c_int64(size_bytes))

@@ -1,6 +1,7 @@
+import errno
 import os
 import resource
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -168,3 +169,15 @@ def test_format_1_opens_whole_with_seen_writes_and_a_copied_project():
     ]
     assert "optimizer.pt" in history.saves[1].written
     assert history.data[0][0].batches
+
+
+def test_a_file_that_goes_stale_after_a_write_does_not_fail_the_append(tmp_path, monkeypatch):
+    def stale(_):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    path = tmp_path / "journal.jsonl"
+    with closing(Journal(path, os.open(path, os.O_WRONLY | os.O_CREAT), pytest.fail)) as journal:
+        with monkeypatch.context() as patches:
+            patches.setattr(os, "fstat", stale)
+            journal.append(records.HadRoom())
+        assert journal.history.had_room
