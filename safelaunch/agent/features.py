@@ -55,6 +55,7 @@ class Feature(enum.Enum):
     LOOP_STEPS = "counting a loop's steps"
     LOOP_SAVES = "following save_state and load_state"
     LOOP_CHECKPOINTS = "checkpoints of this loop"
+    LOOP_LENGTH = "a total of steps in `status`"
     LOOP_LOGS = "leaving out the steps that a tracker has had"
     LIGHTNING = "checkpoints of this Lightning fit"
     EVALUATION_FILES = "keeping an evaluation's predictions out of host RAM"

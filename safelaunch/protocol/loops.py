@@ -16,6 +16,12 @@ class CannotSave(Message):
     """Takes `CanSave` back: only the script can decide to save."""
 
 
+class LoopLength(Message):
+    """The step at which this training seems to end. It is only shown, and decides nothing."""
+
+    last_step: int | None
+
+
 class LoopEnds(Message):
     """Request: another training may follow, and a resume will need this one's end.
 

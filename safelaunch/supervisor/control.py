@@ -12,8 +12,10 @@ from safelaunch.journal.mailbox import Mailbox
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.status import Answer, Figures, Reply, Trend, Wish
 from safelaunch.memory.gauge import Gauge
-from safelaunch.protocol import Phase
+from safelaunch.protocol import Message, Phase
+from safelaunch.protocol.loops import LoopLength
 from safelaunch.ranks.registry import RankRegistry
+from safelaunch.ranks.server import Rank
 from safelaunch.sizes import MIB
 from safelaunch.supervisor.policy import Finding, Stop
 
@@ -37,6 +39,19 @@ class Control:
     _first_step: int | None = None
     _look_at_s: float = 0.0
     _first_serials: dict[str, int] = field(default_factory=dict)  # that would do, by request
+    _loop_ends: dict[int, int | None] = field(default_factory=dict)  # last steps, by rank
+
+    def handle(self, rank: Rank, message: Message) -> bool:
+        if isinstance(message, LoopLength):
+            self._loop_ends[rank.number] = message.last_step
+        return isinstance(message, LoopLength)
+
+    def _last_step(self) -> int | None:
+        """As a rule only the first rank has a progress bar."""
+        can_save = self.emergency_save.can_save
+        ends = [end for _, end in sorted(self._loop_ends.items())]
+        last = next(filter(None, [can_save and can_save.last_step, *ends]), None)
+        return last if last and last >= (self._step() or 0) else None
 
     def tick(self, now_s: float, stop: Stop) -> Iterator[Finding]:
         if now_s < self._look_at_s:
@@ -59,7 +74,7 @@ class Control:
         return max((x.step for x in self.registry.ranks() if x.step is not None), default=None)
 
     def _figures(self, now_s: float) -> Figures:
-        step, reading, can_save = self._step(), self.gauge.last, self.emergency_save.can_save
+        step, reading = self._step(), self.gauge.last
         phase = next((rank.phase for rank in self.registry.ranks()), None)
         if step is not None and phase == Phase.TRAIN:
             self._first_step = step if self._first_step is None else self._first_step
@@ -69,7 +84,7 @@ class Control:
             attempt=self.history.attempts,
             phase=phase,
             step=step,
-            total_steps=can_save.last_step if can_save else None,
+            total_steps=self._last_step(),
             step_s=self._trend.step_s,
             resume_step=newest.step if newest else 0,
             used_bytes=reading.used_bytes // MIB * MIB,  # or every look would rewrite the file

@@ -165,6 +165,7 @@ def build_attempt(
         journal.confirm_claim()  # a handler may move files before it journals anything
         return False
 
+    control = Control(mailbox, history, manager, registry, gauge, safety, emergency_save, say)
     handlers = (
         confirm_claim,
         registry.handle,
@@ -182,6 +183,7 @@ def build_attempt(
         nodes.save_handler(calls, hints.loads_from_folder).handle,
         loads.handle,
         engines.handle,
+        control.handle,
     )
     router = Router(
         handlers, (registry.drop, loads.drop, engines.drop), history, registry, nodes, say
@@ -234,7 +236,6 @@ def build_attempt(
             history, hints, bool(checkpoint_dir), settings.retries
         ),
     )
-    control = Control(mailbox, history, manager, registry, gauge, safety, emergency_save, say)
     duties = [
         Duty("a look at the ranks' progress", mind_silence),
         Duty("a measurement", memory.tick),

@@ -249,7 +249,7 @@ class LoopAdapter(Adapter):
         self.step_ended()
         self.between_steps()
         if driver:
-            driver.after_step()
+            driver.after_step(self._step)
 
     def engine_step(
         self, original: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any

@@ -10,6 +10,7 @@ from typing import Any
 from safelaunch.agent.features import Feature, best_effort, say_going_on_without
 from safelaunch.agent.frameworks.loop import code
 from safelaunch.agent.frameworks.loop.keeper import Keeper
+from safelaunch.agent.frameworks.loop.length import Length
 from safelaunch.agent.frameworks.loop.roots import Roots
 from safelaunch.agent.frameworks.loop.route import Route, route_of, stack_from
 from safelaunch.agent.frameworks.loop.training import Names, Training
@@ -34,6 +35,8 @@ class Driver:
         self._steps = 0
         self._may_train_again: bool | None = None
         self._watch: Watch | None = None
+        self._length: Length | None = None
+        self._is_resumed = False
 
     def _route_of(self, stack: Frames) -> Route | None:
         key = (*[id(frame.f_code) for frame in stack], *[frame.f_lasti for frame in stack])
@@ -90,6 +93,7 @@ class Driver:
         self._stop_watching()
         self._training, self._steps_at = training, set(steps_at)
         self._steps, self._may_train_again = 0, None
+        self._length, self._is_resumed = None, bool(steps_at)
         if outermost.f_trace is None:
             outermost.f_trace = seen
 
@@ -105,7 +109,7 @@ class Driver:
             roots.add_call(frame, () if is_end else call.loops, assigned)
         return roots
 
-    def after_step(self) -> None:
+    def after_step(self, step: int) -> None:
         """One that counts. By now a plan to save has been made, if there is to be one."""
         route, keeper = self.route, self._keeper
         if route is None or (training := keeper.training) is None:
@@ -118,6 +122,8 @@ class Driver:
                 else:
                     stack = stack_from(sys._getframe())
                     training.note_lengths(self._roots(route, self._frames(route, stack)))
+        if self._length or self._steps == 1:
+            self._expect_end(route, training, step)
         if keeper.wants_to_save or self._may_train_again:
             self._stop_watching()
             if not (keeper.plan or sys.gettrace() is None):  # we would disturb a debugger
@@ -126,6 +132,15 @@ class Driver:
                 at_top = partial(self._at_top, route) if keeper.wants_to_save else None
                 watch = Watch(route, at_top, lambda *place: self._at_end(route, *place))
                 self._watch = watch.start(stack_from(sys._getframe()))
+
+    def _expect_end(self, route: Route, training: Training, step: int) -> None:
+        length, self._length = self._length, None  # a failure is not repeated
+        with best_effort(Feature.LOOP_LENGTH):
+            if length is None:
+                outermost = self._frames(route, stack_from(sys._getframe()))[route.outermost]
+                length = Length(route, outermost, training.number == 0)
+            self._keeper.expect_end(length.last_step(step, not self._is_resumed))
+            self._length = length
 
     def _stop_watching(self) -> None:
         if self._watch:

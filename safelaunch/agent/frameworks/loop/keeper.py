@@ -19,7 +19,7 @@ from safelaunch.agent.link import link, was_raised_while_waiting
 from safelaunch.protocol import Phase, Proceed
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.protocol.emergency import CanSave, EmergencyPlan
-from safelaunch.protocol.loops import CannotSave, LoopGivesWay, LoopResumes
+from safelaunch.protocol.loops import CannotSave, LoopGivesWay, LoopLength, LoopResumes
 from safelaunch.protocol.safety import AtSafetyPoint
 
 _STEPS_TOO_EARLY = "the script takes a step before it gets to where it was saved"
@@ -72,11 +72,16 @@ class Keeper:
         self.latest_optimizer: Callable[[], Any] = lambda: None
         self._loop, self.settings_changed = loop, settings_changed
         self._is_offered = False
+        self._last_step: int | None = None
 
     @property
     def pending(self) -> Position | None:
         found = self.resumption and self.resumption.next
         return found[1] if found else None
+
+    @property
+    def step(self) -> int:
+        return self._loop.step
 
     @property
     def wants_to_save(self) -> bool:
@@ -111,6 +116,11 @@ class Keeper:
             self._is_offered = True
             training = self.training
             link.tell(CanSave(None, training.spike_bytes, training.state_bytes))
+
+    def expect_end(self, last_step: int | None) -> None:
+        if last_step != self._last_step:
+            self._last_step = last_step
+            link.tell(LoopLength(last_step))
 
     def give_up(self, reason: str | None) -> None:
         """The script's own saves are then the only places to stop at."""

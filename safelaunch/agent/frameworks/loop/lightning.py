@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -77,11 +78,21 @@ class Fit:
             getattr(each, "on_iteration_done", bool)()
         keeper.restore(Training(self._number, self._roots(), self._engine()), self._roots())
 
+    def _last_step(self) -> int | None:
+        """Lightning counts each optimizer's steps where the module takes them itself."""
+        trainer = self.trainer
+        if not trainer.lightning_module.automatic_optimization:
+            return None
+        left = trainer.estimated_stepping_batches - trainer.global_step
+        return self._keeper.step + int(left) if 0 < left < math.inf else None
+
     def before_batch(self) -> None:
         keeper = self._keeper
         self._batches += 1
         if self._batches == 1:
             self._begin()
+            with best_effort(Feature.LOOP_LENGTH):
+                keeper.expect_end(self._last_step())
         elif training := keeper.training:
             if self._batches == 3:
                 with best_effort(Feature.LIGHTNING):
