@@ -1,12 +1,15 @@
-"""Asking a real job for its status, a save and a stop, as from another terminal."""
+"""Asking a real job for its status, a save, a stop and a clean, as from another terminal."""
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests import harness
+from tests.e2e.support import contents
 
 # Step 3 waits until a save is agreed, and step 7 until a stop is. No save comes unasked.
 PAUSES = {"SAFETY": "wait=3 stop=7", "SAFELAUNCH_CHECKPOINT_EVERY": "off"}
@@ -50,8 +53,27 @@ def save_and_stop(folder, wait_for, total_steps=12, run=(), prefix=()):
     assert Path(after["checkpoint"]).samefile(folder / path)
     assert after["unsaved_steps"] == 6 - int(step)
 
+    listed, named = (ask(folder, "clean", *each, prefix=prefix) for each in ([], [before["id"]]))
+    assert (listed.returncode, ": running\n" in listed.stdout) == (0, True), listed
+    assert (named.returncode, "is running, so not cleaned" in named.stderr) == (2, True), named
+    assert any((folder / path).iterdir())
+
     stopped = ask(folder, "stop", before["id"], prefix=prefix)
     assert stopped.returncode == 0, stopped.stderr
     assert "has stopped; its newest checkpoint: step 7, in " in stopped.stdout
     last = status(folder)
     assert (last["state"], last["step"], last["checkpoint_step"]) == ("stopped", 7, 7)
+    _clean_a_copy(folder, last, prefix)
+
+
+def _clean_a_copy(folder, run, prefix):
+    """Of a stopped run, which is left as it is, to be continued."""
+    originals, checkpoint = contents(folder), Path(run["checkpoint"]).relative_to(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(folder, Path(scratch, "copy"), symlinks=True)
+        assert "freed nothing" in ask(copy, "clean", prefix=prefix).stdout
+        assert any((copy / checkpoint).iterdir())
+        named = ask(copy, "clean", run["id"], prefix=prefix)
+        assert (named.returncode, "  removed " in named.stdout) == (0, True), named
+        assert not (copy / checkpoint).exists()
+    assert contents(folder) == originals

@@ -1,4 +1,4 @@
-"""`status`, `save` and `stop` on real jobs."""
+"""`status`, `save`, `stop` and `clean` on real jobs."""
 
 import os
 import shutil
@@ -62,6 +62,18 @@ def test_two_ranks_of_a_loop_save_stop_and_continue(tmp_path):
     assert STOPPED in job.finish().said
     assert "resumes after step 7: exact" in loops.launch(folder, typed).ok().said
     assert loops.left_in(folder) == loops.undisturbed(tmp_path / "reference", typed)
+
+
+@pytest.mark.parametrize("shape", ["nested", "lightning_fit"])
+def test_a_loop_has_a_total_of_steps_also_after_a_resume(tmp_path, shape):
+    words = loops.our_words(loops.command(shape, ranks=1))
+    env = PAUSES | {"SAFETY": "stop=9 stop=21", "EPOCHS": 4}
+    for step in (9, 21):
+        job = harness.start_safelaunch(words, tmp_path, env=env)
+        job.wait_for(tmp_path / f"waited-stop={step}-0")
+        status_once(tmp_path, step=step - 1, total_steps=24)
+        assert ask(tmp_path, "stop").returncode == 0
+        assert "going on without" not in job.finish().said
 
 
 def test_two_nodes_save_stop_and_continue(tmp_path):
