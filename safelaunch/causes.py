@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 
 class Cause:
     SUCCESS = "success"
@@ -49,8 +51,7 @@ class Sign:
     FORECAST = "forecast"
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     """One exception in a chain of causes."""
 
     types: Sequence[str]  # its class and the bases, as `package.Class`

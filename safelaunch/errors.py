@@ -1,6 +1,5 @@
 """Expected failures. Each prints as lines on stderr, never as a traceback."""
 
-import difflib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
@@ -32,6 +31,8 @@ class RefusedError(SafelaunchError):
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
 

@@ -3,10 +3,10 @@
 import json
 import re
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec import Struct
 
 from safelaunch.checkpoints.layouts.needs import names_in
 from safelaunch.checkpoints.manager import flaw
@@ -25,8 +25,7 @@ from safelaunch.protocol.debug import log_swallowed
 _NAME = re.compile(rf"{NAME_PREFIX}(\d+)(\.\d+)?")
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(Struct, frozen=True):
     path: Path
     step: int
     record: LinkRecord | None

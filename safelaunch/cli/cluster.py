@@ -3,10 +3,12 @@
 import os
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from safelaunch.cli.request import Request
 from safelaunch.errors import UsageError
@@ -27,8 +29,7 @@ if TYPE_CHECKING:
 _SLURM_ENDS_A_JOB_WITHIN_S = 10
 
 
-@dataclass(frozen=True)
-class NodeGroup:
+class NodeGroup(Struct, frozen=True):
     nodes: Nodes
     node: int = 0  # known even where the nodes have not met
     obstacle: str | None = None  # why they have not

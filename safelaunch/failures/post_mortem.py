@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+
+from msgspec import Struct
 
 from safelaunch.causes import Cause
 from safelaunch.failures.hangs import crash_stack
@@ -30,8 +32,7 @@ _MOST_STARTUP_S = 600
 _CAUSES_WITH_A_STACK = (Cause.CRASH, Cause.COLLECTIVE_TIMEOUT, Cause.DEVICE_FAULT)
 
 
-@dataclass(frozen=True)
-class PostMortem:
+class PostMortem(Struct, frozen=True):
     history: History
     containment: Containment
     tree: ProcessTree

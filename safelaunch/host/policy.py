@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import PurePath
 
+from msgspec import Struct
+
 from safelaunch.sizes import MIB, parse_size
 
 _FULL_BELOW_BYTES = 64 * MIB  # a writer that fails may delete its part-written file
@@ -74,8 +76,7 @@ def next_limit(now: Budget, fitting: Budget, used_bytes: int, *, parent_kills_al
     return now
 
 
-@dataclass(frozen=True)
-class Space:
+class Space(Struct, frozen=True):
     """The file system that holds a folder."""
 
     folder: str
@@ -87,8 +88,7 @@ class Space:
         return self.free_bytes < min(_FULL_BELOW_BYTES, self.total_bytes // 10)
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(Struct, frozen=True):
     source: str  # the folder of its file system that it shows
     point: str
     kind: str

@@ -4,10 +4,10 @@ import functools
 import mmap
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from safelaunch.host.files import read_counters, read_text
 from safelaunch.protocol.debug import log_swallowed, suppress
@@ -43,8 +43,7 @@ def fatal_signal(pid: int) -> int | None:
     return int(fields[_EXIT_CODE_FIELD]) & 0x7F or None
 
 
-@dataclass(frozen=True)
-class ProcessMemory:
+class ProcessMemory(Struct, frozen=True):
     """Each page is divided among the processes that map it, so these can be summed."""
 
     anonymous_bytes: int
@@ -77,8 +76,7 @@ def memory_of(pid: int) -> ProcessMemory:
     return ProcessMemory(anonymous_kib * KIB, rollup.get("Pss_Shmem", 0) * KIB)
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(Struct, frozen=True):
     """Cheap to read, but a page that several processes map is in each one's."""
 
     anonymous_bytes: int  # including pinned memory
@@ -143,8 +141,7 @@ def boot_id() -> str:
     return read_text(Path("/proc/sys/kernel/random/boot_id")).strip()
 
 
-@dataclass(frozen=True)
-class Effort:
+class Effort(Struct, frozen=True):
     """Of a process that loads a model."""
 
     private_bytes: int = 0
@@ -178,8 +175,7 @@ def _disk_read_bytes(process: psutil.Process) -> int:
         return 0
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     """Of any kind, by a process that may be hanging."""
 
     own_cpu_s: float = 0.0

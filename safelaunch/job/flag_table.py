@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from safelaunch.errors import UsageError
 from safelaunch.protocol.debug import suppress
@@ -18,14 +19,12 @@ from safelaunch.protocol.debug import suppress
 _PROBE_TIMEOUT_S = 600  # importing torch from a cold network file system takes minutes
 
 
-@dataclass(frozen=True)
-class Flag:
+class Flag(Struct, frozen=True):
     dest: str
     takes_value: bool
 
 
-@dataclass(frozen=True)
-class FlagTable:
+class FlagTable(Struct, frozen=True):
     flags: Mapping[str, Flag]  # by spelling
     abbreviates: bool = False
 

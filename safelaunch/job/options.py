@@ -4,9 +4,10 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from safelaunch.documents import as_mapping, parse_yaml, read_bytes, read_json, read_yaml
 from safelaunch.errors import UsageError
@@ -41,16 +42,14 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{normal_key(key)}.")
 
 
-@dataclass(frozen=True)
-class _Layer:
+class _Layer(Struct, frozen=True):
     values: dict[str, object]
     origin: str | Path  # for messages
     strict: bool
     holds_defaults: bool = False
 
 
-@dataclass(frozen=True)
-class _Found:
+class _Found(Struct, frozen=True):
     key: str
     value: object
     layer: _Layer

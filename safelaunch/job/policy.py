@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+
 BYTES_PER_PARAMETER = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "float8": 1}
 
 
-@dataclass(frozen=True)
-class TensorGroup:
+class TensorGroup(Struct, frozen=True):
     """Tensors of one shape whose names differ only in their layer and expert numbers."""
 
     name: str  # of the first
@@ -44,8 +45,7 @@ class Loading:
     copies: int = 1  # models of this size that each rank loads, such as DPO's reference
 
 
-@dataclass(frozen=True)
-class Lora:
+class Lora(Struct, frozen=True):
     rank: int = 8
     targets: tuple[str, ...] = ()  # module names; none means PEFT's default
     modules_to_save: tuple[str, ...] = ()

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 
+from msgspec import Struct
+
 from safelaunch.documents import read_bytes
 from safelaunch.errors import UsageError
 from safelaunch.job.literals import Literals, called_name
@@ -61,8 +63,7 @@ class Script:
     starts_ranks: bool = False
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(Struct, frozen=True):
     node: ast.Call
     function: ast.AST
     certain: bool  # under no condition that we cannot decide

@@ -6,8 +6,9 @@ import signal
 import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from safelaunch.errors import SafelaunchError
 from safelaunch.host import identity, locks, mounts
@@ -38,8 +39,7 @@ class InterruptedWaitError(SafelaunchError):
         self.exit_status = 128 + number
 
 
-@dataclass(frozen=True)
-class Look:
+class Look(Struct, frozen=True):
     liveness: Liveness
     claim: tuple[int, bytes]
     sighting: Sighting | None = None

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 # Set-up needs about as much again as the weights (casts, flattening, broadcast buffers).
 COMFORTABLE_SHARE_OF_HEADROOM = 0.5
@@ -22,8 +23,7 @@ LONGEST_TURN_AFTER_LOAD_S = 300.0
 _SHARE_OF_TIMEOUT = 0.5
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Struct, frozen=True):
     """A node-local file system that could hold shared weights."""
 
     folder: str
@@ -32,8 +32,7 @@ class Place:
     our_bytes: int  # already there, from an earlier load or attempt
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(Struct, frozen=True):
     """One model, as the first rank to load it finds things."""
 
     copy_bytes: int

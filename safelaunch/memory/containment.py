@@ -1,7 +1,9 @@
 """The job's RAM and swap: limited by a cgroup where we may make one."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from safelaunch.host import held, processes
 from safelaunch.host.files import read_counters
@@ -24,8 +26,7 @@ from safelaunch.remedies.tuning import SWAP
 from safelaunch.settings import Settings
 
 
-@dataclass(frozen=True)
-class OomCounter:
+class OomCounter(Struct, frozen=True):
     kills: int
     counts_only_this_job: bool
 

@@ -5,9 +5,9 @@ import os
 import shutil
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from safelaunch.host import processes
@@ -73,8 +73,7 @@ def running_oom_killer() -> str | None:
     return next((name for name in names if name in _OOM_KILLERS), None)
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
     time_s: float
     used_bytes: int
     headroom_bytes: int

@@ -7,8 +7,9 @@ makes a rank copy from its loader workers.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from safelaunch.host import processes
 from safelaunch.journal.file import Journal
@@ -31,8 +32,7 @@ _LEAST_LOOK_BYTES = MIB
 _WORKERS_NAME = "pt_data_worker"  # which torch gives them
 
 
-@dataclass(frozen=True)
-class _Request:
+class _Request(Struct, frozen=True):
     number: int
     step: int
     own_bytes_by_pid: dict[int, int]

@@ -60,11 +60,12 @@ class ProcessTree:
             self._launcher.returncode = self.statuses.get(self._launcher.pid)
 
     def members(self) -> list[psutil.Process]:
+        found = psutil.Process().children(recursive=True)
         excluded = set(self._not_the_jobs)
-        for process in self._not_the_jobs:
+        for process in () if excluded.issuperset(found) else self._not_the_jobs:
             with suppress(psutil.Error):
                 excluded.update(process.children(recursive=True))
-        return [each for each in psutil.Process().children(recursive=True) if each not in excluded]
+        return [each for each in found if each not in excluded]
 
     def names(self) -> list[str]:
         names = set()

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from safelaunch.causes import Cause
 from safelaunch.protocol import Phase
 from safelaunch.protocol.process import FEATURE_OFF_PREFIX
@@ -38,8 +40,7 @@ class EngineUsage:
     has_nvme_folder: bool = False
 
 
-@dataclass(frozen=True)
-class SwapUsage:
+class SwapUsage(Struct, frozen=True):
     allowed_bytes: int = 0  # what the attempt was let have
     reachable_bytes: int = 0  # the most that we could let the next one have
     limit_bytes: int = 0  # on its RAM
@@ -97,8 +98,7 @@ AFTER_LOADING = ALL_PHASES - {Phase.DATA, Phase.LOAD}
 WORTH_AN_ATTEMPT_BYTES = 32 * MIB  # a job's peak varies by about this much from run to run
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
     name: str
     value: int
     text: str

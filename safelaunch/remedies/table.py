@@ -1,7 +1,8 @@
 """The remedy table: every setting that we change to see a job through, and when."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch.causes import Cause
 from safelaunch.journal.policy.records import OWN_PREFIX
@@ -37,8 +38,7 @@ SHARE_WEIGHTS = "share_weights"
 CONCURRENT_LOADS = "concurrent_loads"
 
 
-@dataclass(frozen=True)
-class OwnRemedy:
+class OwnRemedy(Struct, frozen=True):
     name: str
     args: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
@@ -109,8 +109,7 @@ def _tier(row: Remedy) -> int:
     return 2 if row.needs_opt_in else int(row.alters_draws)
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(Struct, frozen=True):
     """Our rows and the user's, with what the user has allowed and disabled."""
 
     allowed: frozenset[str] = frozenset()

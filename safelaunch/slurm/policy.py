@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from signal import SIGUSR1, SIGUSR2
 
+from msgspec import Struct
+
 from safelaunch.sizes import GIB, MIB, format_size, size_word
 
 LAST_MOMENT_S = 10  # before the end: an attempt that has not saved by then gives way to the requeue
@@ -43,14 +45,12 @@ class SlurmJob:
         return self.state == "TIMEOUT" or self.reason == "TimeLimit"
 
 
-@dataclass(frozen=True)
-class NodeMemory:
+class NodeMemory(Struct, frozen=True):
     bytes: int
     source: str
 
 
-@dataclass(frozen=True)
-class MemoryLimit:
+class MemoryLimit(Struct, frozen=True):
     """Of a cgroup that holds us."""
 
     bytes: int

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from msgspec import Struct
+
 from safelaunch.causes import Cause
 from safelaunch.checkpoints.handlers.emergency import EmergencySave
 from safelaunch.errors import DifferentJobError, best_effort
@@ -36,7 +38,7 @@ from safelaunch.supervisor.policy import (
 from safelaunch.supervisor.routing import Router
 from safelaunch.supervisor.signals import JobSignals
 
-_EXIT_POLL_S = 0.005
+_EXIT_POLL_S = 0.002
 _MOST_LAST_MESSAGES = 100
 # What outlives the launcher gets time to end by itself, as a `tee` or an upload does, and then
 # SIGTERM and time for a save.
@@ -45,8 +47,7 @@ _STRAGGLER_GRACE_AFTER_SUCCESS_S = 10
 _STRAGGLER_GRACE_S = 30
 
 
-@dataclass(frozen=True)
-class Duty:
+class Duty(Struct, frozen=True):
     """Something to do at each tick. It may find reasons to end the attempt."""
 
     name: str  # fits after "going on without"

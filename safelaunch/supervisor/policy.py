@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from signal import SIGHUP, SIGINT, SIGKILL, SIGQUIT, SIGTERM
 
+from msgspec import Struct
+
 from safelaunch.causes import Cause, Sign
 from safelaunch.failures.policy.diagnosis import Diagnosis
 from safelaunch.protocol.emergency import ENDING_SIGNALS, SAVE_SIGNALS
@@ -46,8 +48,7 @@ class Signalled:
     is_for_one_command: bool = False  # of several: `timeout`, or a sweep ending one trial
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """A reason to end the attempt, from the watchdog, the hang watch, Slurm or another node."""
 
     reason: Diagnosis
@@ -90,8 +91,7 @@ class Snapshot:
     is_over: bool = False  # only what it left running is there
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     action: Action
     stop: Stop
     reason: Diagnosis | None = None  # why it ends, where the evidence would not show that

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from safelaunch.checkpoints.handlers.guard import Peers
 from safelaunch.checkpoints.policy.resume import redone_line, traits_left, verdict, why_inexact
@@ -14,8 +15,7 @@ from safelaunch.remedies.row import Adjustments
 _MOST_REASONS = 6  # of the ranks', each of which may name other things
 
 
-@dataclass(frozen=True)
-class Resumed:
+class Resumed(Struct, frozen=True):
     """What is known before the ranks have loaded."""
 
     heading: str

@@ -4,8 +4,9 @@ import json
 import os
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from safelaunch.checkpoints.layouts.files import Piece
 from safelaunch.protocol.debug import log_swallowed
@@ -22,8 +23,7 @@ class NoWeightsError(IncompleteError):
     """None under a name that we know. A save hook or a subclass may have put them elsewhere."""
 
 
-@dataclass(frozen=True)
-class Ranks:
+class Ranks(Struct, frozen=True):
     count: int  # that saved
     only: Collection[int] | None = None  # those whose resume we ask about; None means all
     any_weights: bool = False  # we saw the save finish, and the script's own code loads them
@@ -33,8 +33,7 @@ class Ranks:
         return [rank for rank in range(self.count) if self.only is None or rank in self.only]
 
 
-@dataclass(frozen=True)
-class Indexed:
+class Indexed(Struct, frozen=True):
     """A file that only an index elsewhere can show to be whole."""
 
     name: str

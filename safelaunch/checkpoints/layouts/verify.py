@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from types import ModuleType
+
+from msgspec import Struct
 
 from safelaunch.checkpoints.layouts import distributed, loop, save_state, trainer, zero
 from safelaunch.checkpoints.layouts.files import OnRead, file_problem
@@ -79,8 +80,7 @@ def losses(folders: Sequence[Path]) -> dict[Path, str]:
     return found
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
     path: Path
     step: int | None
     problem: str | None

@@ -6,9 +6,10 @@ Each function takes outlines of the states. What it cannot make sense of implies
 import math
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from safelaunch.checkpoints.layouts.files import Piece, file_problem
 from safelaunch.checkpoints.layouts.needs import IncompleteError, Indexed, Needed, Ranks, numbers_in
@@ -97,8 +98,7 @@ def swapped_sizes_bytes(states: dict[str, Any], shard: Any) -> dict[str, int]:
     return sizes_bytes
 
 
-@dataclass(frozen=True)
-class Shards:
+class Shards(Struct, frozen=True):
     files: Needed
     has_scheduler: bool
 

@@ -1,7 +1,8 @@
 """Whether a job is still the recorded one, whether it can be resumed, and how exactly."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.policy.history import History
@@ -52,8 +53,7 @@ _MENDED_BY_CENSUS = {Trait.MID_GENERATION, Trait.SYNCED_REFERENCE}
 _MENDED_BY_POSITION = {Trait.STREAMING, Trait.OWN_GENERATOR, Trait.MID_EPOCH}
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     differences: list[str]
     is_asked_for: bool  # with --resume, or by a remedy of the user's
     is_news: bool  # to the journal

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch.causes import MEMORY_CAUSES, Cause
 from safelaunch.journal.policy.history import History
@@ -23,8 +24,7 @@ _COST_NO_STEP = (Cause.SUCCESS, Cause.RESCUED, Cause.TERMINATED, Cause.TIME_LIMI
 _ASKED_FOR = (Cause.INTERRUPTED, Cause.STOPPED, Cause.DIFFERENT_JOB)
 
 
-@dataclass(frozen=True)
-class Exposure:
+class Exposure(Struct, frozen=True):
     """How long a run has been running, and how often it has died in training."""
 
     seconds: float

@@ -17,6 +17,8 @@ from signal import (
     SIGUSR2,
 )
 
+from msgspec import Struct
+
 from safelaunch.causes import Cause, Failure, Sign
 from safelaunch.failures.policy.exceptions import transient_kind
 from safelaunch.host.policy import Space
@@ -113,8 +115,7 @@ def bytes_asked_for(exception: str | None) -> int:
     return int(float(match[1]) * (1 << 10 * "bKMGTPE".index(match[2][0])))
 
 
-@dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(Struct, frozen=True):
     cause: str
     blamed: Failure | None = None
     is_guess: bool = False

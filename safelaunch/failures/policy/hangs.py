@@ -4,8 +4,9 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import permutations
+
+from msgspec import Struct
 
 from safelaunch.protocol.emergency import COLLECTIVES_PREFIX
 from safelaunch.sizes import KIB
@@ -29,8 +30,7 @@ _IN_COLLECTIVE = re.compile(r".*/(torch/(distributed|autograd|nn/parallel)|deeps
 _IN_DEBUGGER = re.compile(r".*/(bdb|pdb|pydevd\w*)\.py:")
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(Struct, frozen=True):
     """What the job did while we watched it."""
 
     io_bytes_per_s: float
@@ -38,7 +38,7 @@ class Activity:
     rank_cpu_shares: Mapping[int, float]
     stacks: Mapping[int, Sequence[Stack]]  # several samples of each rank
     ranks_running_python: frozenset[int] = frozenset()  # in any of those samples
-    counts: Mapping[int, Counts] = field(default_factory=dict)  # as last sampled
+    counts: Mapping[int, Counts] = {}  # as last sampled
 
     @property
     def last_stacks(self) -> dict[int, Stack]:

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from safelaunch.causes import Cause
 from safelaunch.errors import EXIT_OUT_OF_MEMORY, EXIT_STALLED, EXIT_UNFINISHED, EXIT_USAGE
 from safelaunch.failures.policy.diagnosis import Diagnosis, Evidence
@@ -22,8 +24,7 @@ _EXIT_STATUSES = {
 }
 
 
-@dataclass(frozen=True)
-class Reported:
+class Reported(Struct, frozen=True):
     """What the handlers of the ranks' messages have learned during an attempt."""
 
     usage: Usage

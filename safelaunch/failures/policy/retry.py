@@ -1,7 +1,8 @@
 """Whether to try again after an attempt, when, and with what changes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from safelaunch.causes import Cause, Sign
 from safelaunch.failures.policy.diagnosis import Diagnosis
@@ -41,8 +42,7 @@ _TAKEN_SHARE = 0.1
 _ROOMIER_LIMIT = 1.05  # of the one that a job needed the last 2% of
 
 
-@dataclass(frozen=True)
-class Situation:
+class Situation(Struct, frozen=True):
     cause: str
     phases: frozenset[str]  # where the ranks were
     usage: Usage
@@ -51,7 +51,7 @@ class Situation:
     retries_without_progress: int  # made since the last newer checkpoint
     retries_allowed: int
     obstacle: str | None = None  # why a restart would be unsafe
-    table: Table = field(default_factory=Table)
+    table: Table = Table()
     sign: str | None = None
     lasted_s: float = 0.0
     memory_came_back: bool = False  # another program had taken it
@@ -62,8 +62,7 @@ class Situation:
     follows_a_rescue: bool = False
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     retry: bool
     changes: tuple[Change, ...] = ()
     reason: str | None = None  # for stopping after a cause that is normally retried

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -145,8 +145,7 @@ def _size_on_disk(path: Path, where: str, problems: list[str]) -> Model | None:
     return _size_one(path, where, problems)
 
 
-@dataclass(frozen=True)
-class ModelName:
+class ModelName(msgspec.Struct, frozen=True):
     name: str
     revision: str | None = None
     subfolder: str | None = None

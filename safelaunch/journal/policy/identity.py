@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch.causes import Cause
 from safelaunch.journal.policy.history import History
@@ -29,8 +30,7 @@ def without_stamps(text: str) -> str:
     return _STAMP.sub("@", text)
 
 
-@dataclass(frozen=True)
-class PastRun:
+class PastRun(Struct, frozen=True):
     name: str
     serial: int
     history: History
@@ -38,8 +38,7 @@ class PastRun:
     is_stopping: bool = False  # it has been told to, and may be saving
 
 
-@dataclass(frozen=True)
-class LeadersRun:
+class LeadersRun(Struct, frozen=True):
     """The run that node 0 has opened."""
 
     name: str
@@ -191,8 +190,7 @@ def is_in_the_way(
     return run.is_stopping or (shares_folder and last.host != now.host)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     continues: bool
     notice: str | None = None
     refusal: str | None = None

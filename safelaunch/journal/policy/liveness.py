@@ -4,10 +4,10 @@ Clocks differ between machines, so a heartbeat's time only chooses how long to w
 dead once its process is seen to be gone, or its heartbeat is seen to stand still.
 """
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 import msgspec
+from msgspec import Struct
 
 HEARTBEAT_FORMAT = 1
 BEAT_EVERY_S = 5.0
@@ -36,8 +36,7 @@ class Heartbeat(msgspec.Struct, frozen=True):
     has_ended: bool = False
 
 
-@dataclass(frozen=True)
-class Sighting:
+class Sighting(Struct, frozen=True):
     """What one reader knows. None stands for what it cannot see."""
 
     heartbeat: Heartbeat

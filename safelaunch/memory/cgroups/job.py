@@ -6,8 +6,9 @@ import signal
 import time
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from safelaunch.host.files import read_text
 from safelaunch.host.held import make_held
@@ -98,8 +99,7 @@ def remove_cgroup(path: Path) -> None:
                 time.sleep(0.01)
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     kind: str  # "cgroup", "scope" or "watchdog"
     cgroup: JobCgroup | None = None
     obstacle: str = ""  # to a cgroup

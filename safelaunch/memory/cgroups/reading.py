@@ -3,8 +3,9 @@
 import functools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
 
 from safelaunch.host.files import read_counters, read_text
 from safelaunch.host.policy import parse_mounts
@@ -24,8 +25,7 @@ def _least_limit(*texts: str) -> int | None:
     return min((limit for limit in limits if limit < _UNLIMITED_ABOVE_BYTES), default=None)
 
 
-@dataclass(frozen=True)
-class Cgroup:
+class Cgroup(Struct, frozen=True):
     version: int
     mount: Path
     path: Path

@@ -3,8 +3,9 @@
 import enum
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import mean
+
+from msgspec import Struct
 
 from safelaunch.protocol.leaks import LOOKS_COMPARED, Grown, Holder
 from safelaunch.sizes import KIB, MIB
@@ -32,8 +33,7 @@ class Kind(enum.Enum):
     PROCESS = enum.auto()
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(Struct, frozen=True):
     own_bytes_per_step: float  # as seen from outside
     grown: Grown | None = None
     rank: int | None = None
@@ -41,8 +41,7 @@ class Process:
     program: str = ""
 
 
-@dataclass(frozen=True)
-class _Part:
+class _Part(Struct, frozen=True):
     """Of one process's growth."""
 
     kind: Kind
@@ -51,8 +50,7 @@ class _Part:
     detail: str = ""
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(Struct, frozen=True):
     kind: Kind
     subject: str  # the same in each attempt
     bytes_per_step: float  # in all processes

@@ -6,9 +6,10 @@ jump is none, and each fall of a sawtooth ends the one before it.
 
 import math
 from bisect import bisect_left
-from dataclasses import dataclass
 from itertools import pairwise
 from operator import attrgetter
+
+from msgspec import Struct
 
 from safelaunch.sizes import MIB
 
@@ -31,15 +32,13 @@ _NOTABLE_BYTES = 256 * MIB
 _NOTABLE_SHARE_OF_USE = 0.25
 
 
-@dataclass(frozen=True)
-class _Mark:
+class _Mark(Struct, frozen=True):
     step: int
     floor_bytes: int
     peak_bytes: int  # the most that had been in use by then
 
 
-@dataclass(frozen=True)
-class Rise:
+class Rise(Struct, frozen=True):
     first_step: int
     last_step: int
     size_bytes: int

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from msgspec import Struct
+
 from safelaunch.remedies.row import SwapUsage
 from safelaunch.remedies.tuning import SPIKE_PHASES, swap_for
 from safelaunch.sizes import MIB, format_size, size_word
@@ -35,8 +37,7 @@ class SwapSupply:
         return size_bytes if self.allowed_bytes is None else min(size_bytes, self.allowed_bytes)
 
 
-@dataclass(frozen=True)
-class Spike:
+class Spike(Struct, frozen=True):
     """A phase that needs more RAM than the job has."""
 
     phase: str
@@ -57,8 +58,7 @@ class Spike:
         return swap_for(self.excess_bytes)
 
 
-@dataclass(frozen=True)
-class PagingSample:
+class PagingSample(Struct, frozen=True):
     time_s: float
     swapped_bytes: int
     pages_read_back: int

@@ -6,9 +6,10 @@ length are followed, at four numbers a length.
 """
 
 from collections import deque
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
+
+from msgspec import Struct
 
 from safelaunch.remedies.row import WORTH_AN_ATTEMPT_BYTES
 from safelaunch.sizes import GIB, MIB
@@ -38,14 +39,12 @@ _THRASH_AFTER_S = 10
 _THRASH_AFTER_S_WITH_NO_HISTORY = 120
 
 
-@dataclass(frozen=True)
-class Growth:
+class Growth(Struct, frozen=True):
     bytes_per_step: float
     burst_bytes: float  # the most that one step has tended to take at once
 
 
-@dataclass(frozen=True)
-class _Stretch:
+class _Stretch(Struct, frozen=True):
     last_step: int
     low_bytes: int
     burst_bytes: float
@@ -96,8 +95,7 @@ class Trend:
         )
 
 
-@dataclass(frozen=True)
-class Outlook:
+class Outlook(Struct, frozen=True):
     limit_bytes: int
     low_bytes: int  # headroom at the last step's peak
     rest_bytes: int  # headroom between steps

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from safelaunch.slurm.policy import Step
 
@@ -17,8 +18,7 @@ PROTECTED_FORM = (
 )
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True):
     node: int
     nodes: int
     host: str  # node 0's

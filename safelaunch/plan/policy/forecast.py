@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
+from msgspec import Struct
+
 from safelaunch.job.policy import Job
 from safelaunch.plan.policy.amounts import is_dtype_known
 from safelaunch.plan.policy.batches import has_uncounted_predictions
@@ -34,8 +36,7 @@ _BEYOND_A_KILL = Span(1, 1.1, 1.5)
 _SAME_PEAK = 0.99
 
 
-@dataclass(frozen=True)
-class Measured:
+class Measured(Struct, frozen=True):
     """A peak that an earlier attempt or run of this job reached in one phase."""
 
     phase: str
@@ -81,8 +82,7 @@ class PhaseForecast:
         return Verdict.TIGHT if self.need_bytes > budget_bytes else Verdict.FITS
 
 
-@dataclass(frozen=True)
-class Forecast:
+class Forecast(Struct, frozen=True):
     """The verdict, the rows, the warning and the memory to ask for are all read from this."""
 
     phases: Mapping[str, PhaseForecast]  # in order; empty when nothing is known
