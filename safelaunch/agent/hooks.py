@@ -218,6 +218,10 @@ class _HookingLoader:
         self._loader.exec_module(module)
         self._run_hooks(sys.modules.get(module.__name__, module))
 
+    # CPython keeps frames in 16 KiB chunks, and maps and unmaps one at each call across an edge.
+    # Our frame can move a library's busy loop onto an edge. One this large gets a roomy chunk.
+    exec_module.__code__ = exec_module.__code__.replace(co_stacksize=2**14)
+
 
 class _ImportWatcher:
     def __init__(self) -> None:
