@@ -5,6 +5,7 @@ It keeps no reference to what it has seen, so that the script frees its memory a
 
 import collections
 import functools
+import sys
 import types
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ _SAMPLE_BUDGET = 16_384
 _WHOLE_BYTES = 8 << 20  # a larger tensor or array is judged by a sample
 _WHOLE_WEIGHT_BYTES = 64 << 10
 _LONGEST_KEPT = 256  # of a text, or of a tuple that is compared by value
+_OFTEN_ALIKE = (bool, int, str, type, types.NoneType)  # not float, where -0.0 equals 0.0
 LISTS_OF_WEIGHTS = ("._modules", "._parameters", "['params']")
 
 Identity = Any  # hashable
@@ -61,6 +63,10 @@ class Node:
             node = node.parent
         return keys[::-1]
 
+    def is_like(self, other: "Node") -> bool:
+        is_in_place = self.parent is other.parent and self.key == other.key
+        return is_in_place and self.marks is other.marks and self.content == other.content
+
 
 def is_by_value(value: Any) -> bool:
     """Immutable, and made anew so often that its `id` says nothing."""
@@ -77,6 +83,19 @@ def scalar_in(mark: Any) -> tuple[Any, ...]:
 
 def _are_same(marks: dict[str, Any], others: dict[str, Any]) -> bool:
     return marks is others or (marks == others and list(marks) == list(others))
+
+
+@functools.lru_cache(maxsize=256)
+def _first_equal(mark: Identity) -> Identity:
+    return mark
+
+
+def _compacted(marks: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
+    """Thousands of layers have the same keys, flags, sizes and classes."""
+    return {
+        sys.intern(key): _first_equal(mark) if type(held[key]) in _OFTEN_ALIKE else mark
+        for key, mark in marks.items()
+    }
 
 
 def _storage_of(tensor: Any) -> int:
@@ -171,7 +190,9 @@ class Census:
 
     def _search(self, roots: dict[str, Any]) -> None:
         queue: collections.deque[Identity] = collections.deque()
-        self.root_marks |= self._note(None, roots, 1, queue)
+        marks = {sys.intern(key): mark for key, mark in self._marks_of(roots).items()}
+        self.root_marks |= marks
+        self._note(None, roots, marks, 1, queue)
         while queue:
             identity = queue.popleft()
             try:
@@ -197,23 +218,39 @@ class Census:
         elif issubclass(node.kind, (torch.nn.Module, torch.optim.Optimizer, type, kinds.Variable)):
             fan_out = 1
         is_unseen = kind is Kind.OPAQUE or (kind is Kind.CONTENT and node.content is None)
-        if is_large or (is_unseen and not slots.uses_state_dict(value)):
+        is_summarised = is_large or (is_unseen and not slots.uses_state_dict(value))
+        if is_summarised:
             self._to_summarise.append((node, value))
-        marks = self._note(node, self.slots_of(value, not is_large), fan_out, queue)
-        earlier = self._earlier.get(identity)
-        node.marks = earlier.marks if earlier and _are_same(earlier.marks, marks) else marks
+        held, earlier = self.slots_of(value, not is_large), self._earlier.get(identity)
+        marks = self._marks_of(held)
+        is_unchanged = earlier and _are_same(earlier.marks, marks)
+        node.marks = earlier.marks if earlier and is_unchanged else _compacted(marks, held)
+        if earlier and not is_summarised and node.is_like(earlier):
+            node = self.nodes[identity] = earlier  # so a later census takes little memory
+        self._note(node, held, node.marks, fan_out, queue)
+
+    def _marks_of(self, held: dict[str, Any]) -> dict[str, Any]:
+        return {
+            # A state_dict is made anew for each census, so it has no identity.
+            key: (key, Summariser().of(value, _SAMPLE_BUDGET))
+            if key == slots.STATE_DICT
+            else self.mark(value)
+            for key, value in held.items()
+        }
 
     def _note(
-        self, parent: Node | None, held: dict[str, Any], fan_out: int, queue: Any
-    ) -> dict[str, Any]:
-        marks: dict[str, Any] = {}
-        for key, value in held.items():
-            if key == slots.STATE_DICT:  # made anew for each census, so it has no identity
-                marks[key] = key, Summariser().of(value, _SAMPLE_BUDGET)
+        self,
+        parent: Node | None,
+        held: dict[str, Any],
+        marks: dict[str, Any],
+        fan_out: int,
+        queue: Any,
+    ) -> None:
+        for key, mark in marks.items():
+            kind = type(value := held[key])
+            if kind in PLAIN or key == slots.STATE_DICT:
                 continue
-            marks[key] = mark = self.mark(value)
-            kind = type(value)
-            if kind in PLAIN or mark in self.nodes or kind_of(kind) is Kind.SCALAR:
+            if mark in self.nodes or kind_of(kind) is Kind.SCALAR:
                 continue
             if issubclass(kind, self.scope.stops_at):
                 continue
@@ -224,7 +261,6 @@ class Census:
             self.nodes[mark] = Node(kind, parent, key, known.fan_out if known else fan_out)
             self.objects[mark] = value
             queue.append(mark)
-        return marks
 
     def _content_mark(self, value: Any, fan_out: int) -> Hashable:
         if not contents.has_bytes(value):

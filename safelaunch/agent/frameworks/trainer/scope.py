@@ -135,7 +135,7 @@ class Scopes:
         modules = _modules_in(trainer.model)
         named = ((x + name, y) for x, each in modules for name, y in each._parameters.items())
         first_names = {weight: name for name, weight in reversed([*named]) if weight is not None}
-        weights = {name: weight for weight, name in reversed(first_names.items())}
+        weights = {sys.intern(name): weight for weight, name in reversed(first_names.items())}
         held = _held_weights(trainer, weights)
         always = list(generators.values())
         return Scope(
