@@ -15,7 +15,7 @@ from safelaunch.checkpoints.link_record import Link
 from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.recovery import Recovery
-from safelaunch.errors import UsageError
+from safelaunch.errors import EXIT_UNFINISHED, UsageError
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.identity import PastRun
 from safelaunch.journal.policy.records import LOOP_CALL
@@ -25,6 +25,8 @@ from safelaunch.protocol.debug import suppress
 
 # Whether the launch continues this run, which has this output folder or, if true, this very save.
 Belongs = Callable[[PastRun, str, bool], bool]
+# Likewise, the live run that the launch must not train beside.
+InTheWay = Callable[[str, bool], PastRun | None]
 
 
 class OtherRunError(UsageError):
@@ -41,6 +43,29 @@ class LinkFoundError(OtherRunError):
     def __init__(self, link: Link) -> None:
         super().__init__(link.path.name)
         self.link = link
+
+
+class LiveRunError(OtherRunError):
+    """That run has to end first."""
+
+    exit_status = EXIT_UNFINISHED
+
+    def __init__(self, run: PastRun) -> None:
+        super().__init__(run.name)
+        self.args = (still_running_text(run),)
+
+
+def state_of_live(run: PastRun) -> str:
+    hosts = "".join(f" on {launch.host}" for launch in run.history.launches[-1:])
+    return f"run {run.name} is still {'stopping' if run.is_stopping else 'running'}{hosts}"
+
+
+def still_running_text(run: PastRun) -> str:
+    return (
+        f"not launching: {state_of_live(run)}\n"
+        "once it has ended, the same command continues it\n"
+        "to train beside it, give this launch another --run-id and output folder"
+    )
 
 
 def has_checkpoint(run: PastRun | None) -> bool:
@@ -78,6 +103,7 @@ class OtherRuns:
         self,
         journal: Journal,
         belongs: Belongs,
+        in_the_way: InTheWay,
         watcher: RunWatcher,
         say: Callable[[str], None],
         importer: Importer | None = None,
@@ -86,6 +112,7 @@ class OtherRuns:
         self._journal = journal
         self._state_folder = journal.folder.parent.parent
         self._belongs = belongs
+        self._in_the_way = in_the_way
         self._importer = importer
         self._watcher = watcher
         self._say = say
@@ -104,6 +131,10 @@ class OtherRuns:
 
     def check_folder(self, folder: str, save: str | None = None) -> None:
         history = self._journal.history
+        has_begun = history.saves or set(history.calls) - {LOOP_CALL}
+        may_give_way = not (has_begun or history.passive_reason)
+        if may_give_way and (live := self._in_the_way(save or folder, save is not None)):
+            raise LiveRunError(live)
         self._check_for_link(folder)
         is_news = folder not in self.found
         if is_news and folder in history.save_folders():
@@ -113,7 +144,6 @@ class OtherRuns:
             self.found[folder] = latest_saving_in(self._state_folder, folder, self._watcher, but)
         if (other := self.found[folder]) is None:
             return
-        has_begun = history.saves or set(history.calls) - {LOOP_CALL}
         if not has_begun and self._belongs(other, save or folder, save is not None):
             raise OtherRunError(other.name)
         if is_news and other.history.outcome != Cause.SUCCESS:

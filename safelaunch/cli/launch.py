@@ -12,7 +12,7 @@ from safelaunch.checkpoints.handlers.guard import ResumeGuard
 from safelaunch.checkpoints.linking import take_link_away
 from safelaunch.checkpoints.manager import CheckpointManager
 from safelaunch.checkpoints.mover import Mover
-from safelaunch.checkpoints.other_runs import LinkFoundError, OtherRunError, OtherRuns
+from safelaunch.checkpoints.other_runs import LinkFoundError, LiveRunError, OtherRunError, OtherRuns
 from safelaunch.checkpoints.outputs import Outputs
 from safelaunch.cli.cluster import Cluster, NodeGroup
 from safelaunch.cli.console import Console
@@ -188,7 +188,8 @@ def _check_and_supervise(
             signals.is_stop_wanted = mailbox.is_stop_wanted
             manager, outputs = CheckpointManager(journal, say), Outputs(journal, say)
             importer = finder.importer if nodes.number == 0 else None
-            others = OtherRuns(journal, finder.belongs, watcher, say, importer)
+            in_the_way = finder.in_the_way if nodes.number == 0 else lambda *_: None
+            others = OtherRuns(journal, finder.belongs, in_the_way, watcher, say, importer)
             take_link_away(journal, say)
             nodes.attach(journal, manager, settings, say)
             if group.obstacle:
@@ -274,6 +275,9 @@ def _check_and_supervise(
             say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
         except OtherRunError as error:
             log_swallowed()
+            if isinstance(error, LiveRunError) and job.nodes > 1:  # they cannot begin again
+                Mover(journal).discard_run()
+                raise
             finder.run_name = error.run_name
             say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
         Mover(journal).discard_run()

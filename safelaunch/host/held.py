@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from safelaunch.host import identity, locks, mounts
+from safelaunch.host import identity, mounts
 from safelaunch.host.processes import boot_id
+from safelaunch.protocol import locks
 from safelaunch.protocol.debug import suppress
 
 CGROUP_NOTE = "cgroup"

@@ -16,12 +16,13 @@ from pathlib import Path
 import msgspec
 
 from safelaunch.causes import Cause
-from safelaunch.host import locks, mounts
+from safelaunch.host import mounts
 from safelaunch.host.files import reserve_past_end
 from safelaunch.journal.heartbeat import Claim
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import AttemptEnded, Record
 from safelaunch.journal.policy.rewriting import compacted
+from safelaunch.protocol import locks
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.sizes import MIB
 

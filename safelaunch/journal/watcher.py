@@ -11,13 +11,14 @@ from pathlib import Path
 from msgspec import Struct
 
 from safelaunch.errors import SafelaunchError
-from safelaunch.host import identity, locks, mounts
+from safelaunch.host import identity, mounts
 from safelaunch.host.processes import boot_id, is_running
 from safelaunch.journal.file import JOURNAL_NAME
 from safelaunch.journal.heartbeat import latest_claim, parse_heartbeat
 from safelaunch.journal.policy import liveness
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.liveness import Heartbeat, Liveness, Sighting, judge, patience_s
+from safelaunch.protocol import locks
 from safelaunch.protocol.debug import suppress
 from safelaunch.wording import signal_name
 
@@ -51,6 +52,11 @@ def written_s(path: Path) -> float:
     return 0.0
 
 
+def _may_outlive_holder(folder: Path, host: str) -> bool:
+    """An NFSv3 server keeps a crashed client's lock until that client is back. NFSv4 is `nfs4`."""
+    return host != socket.gethostname() and mounts.file_system_of(folder.resolve()) == "nfs"
+
+
 def pause() -> None:
     if pending := signal.sigpending() & _STOP_SIGNALS:
         raise InterruptedWaitError(min(pending))
@@ -62,7 +68,7 @@ class RunWatcher:
 
     def __init__(self, say: Callable[[str], None] = lambda _: None) -> None:
         self._say = say
-        self._seen: dict[Path, tuple[Heartbeat, float, bool]] = {}
+        self._seen: dict[tuple[Path, int], tuple[Heartbeat, float, bool]] = {}
         # Asked once for a thousand runs.
         self._is_local = functools.cache(mounts.is_local)
         self._boot_id = boot_id()
@@ -70,10 +76,11 @@ class RunWatcher:
     def _sighting(
         self, folder: Path, heartbeat: Heartbeat, is_alive: bool | None, is_same_kernel: bool
     ) -> Sighting:
-        last, since_s, has_changed = self._seen.get(folder, (heartbeat, time.monotonic(), False))
+        key = folder, heartbeat.format
+        last, since_s, has_changed = self._seen.get(key, (heartbeat, time.monotonic(), False))
         if last != heartbeat:
             since_s, has_changed = time.monotonic(), True
-        self._seen[folder] = heartbeat, since_s, has_changed
+        self._seen[key] = heartbeat, since_s, has_changed
         is_open = is_alive is None and not heartbeat.has_ended
         may_probe = is_open and heartbeat.has_local_lock and self._is_local(folder.parent)
         return Sighting(
@@ -123,9 +130,9 @@ class RunWatcher:
         is_locked = None
         if is_released or self._is_local(folder.parent):
             is_locked = locks.is_locked(folder / JOURNAL_NAME)
-        if is_locked:
+        if is_locked and not (launch and _may_outlive_holder(folder, launch.host)):
             return Look(Liveness.LIVE, claim)
-        if sighting or launch is None:
+        if (sighting and not is_locked) or launch is None:
             return Look(Liveness.DEAD, claim, sighting)
         sighting = self._by_journal(folder, history, is_locked is False)
         return Look(judge(sighting), claim, sighting)

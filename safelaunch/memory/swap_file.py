@@ -10,8 +10,8 @@ import subprocess
 from pathlib import Path
 
 from safelaunch.errors import UsageError
-from safelaunch.host import locks
 from safelaunch.host.mounts import file_system_of, is_local
+from safelaunch.protocol import locks
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.sizes import MIB, format_size
 
@@ -22,6 +22,7 @@ _SET_FLAGS, _NO_COPY_ON_WRITE = 0x40086602, 0x00800000  # include/uapi/linux/fs.
 _SUITABLE = ("ext4", "xfs", "ext3", "ext2", "btrfs", "f2fs")
 _LEAST_BYTES = MIB
 _LONGEST_PROBE_S = 5  # for so long another launch may hold the lock to read the label
+_LONGEST_RUN_S = 600  # swapoff reads back all that others have swapped out
 _SHARE_OF_FREE_DISK = 0.9  # the job's checkpoints may go to the same disk
 
 
@@ -70,15 +71,18 @@ def _run(program: str, *arguments: str | Path) -> None:
     found = shutil.which(program, path=f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin")
     if found is None:
         raise OSError(0, f"{program} is not installed; it comes with util-linux")
-    # In a session of its own, so that Ctrl-C does not leave the work half done.
-    done = subprocess.run(
-        [found, *arguments],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    )
+    try:
+        done = subprocess.run(
+            [found, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # so that Ctrl-C does not leave the work half done
+            timeout=_LONGEST_RUN_S,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise OSError(0, f"{program} did not finish in {_LONGEST_RUN_S} s") from error
     if done.returncode:
         raise OSError(0, " ".join(done.stderr.split()) or f"{program} failed")
 

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 from safelaunch.causes import Cause, Failure
 from safelaunch.checkpoints.read_back import ReadBack
@@ -219,7 +220,9 @@ class ManyNodes(NodesInAttempt):
         if self.number == 0:
             last_act()
         elif not self.speaks:  # srun may end node 0 as soon as any task fails
-            self._coordinator.wait_for_node_0_to_go()
+            take_ctrl_c = partial(signal.sigtimedwait, [signal.SIGINT], 0)
+            take_ctrl_c()  # one that is pending has ended the launch already
+            self._coordinator.wait_for_node_0_to_go(take_ctrl_c)
 
     def wake_descriptor(self) -> int:
         return self._line.fileno()

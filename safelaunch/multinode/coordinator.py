@@ -135,8 +135,8 @@ class Coordinator:
         while self._news[kind]:
             yield self._news[kind].popleft()
 
-    def wait_for_node_0_to_go(self) -> None:
-        while not self._has_lost_node_0:
+    def wait_for_node_0_to_go(self, is_interrupted: Callable[[], object]) -> None:
+        while not (self._has_lost_node_0 or is_interrupted()):
             self.poll(_WAIT_S)
 
     def heard_s(self, topic: Topic, kind: type[Offer]) -> float:

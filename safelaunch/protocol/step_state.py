@@ -10,11 +10,13 @@ import mmap
 import os
 
 from safelaunch.protocol.debug import log_swallowed
+from safelaunch.protocol.locks import StillHeldError, lock_within
 
 STEP_STATE_NAME = "board"
 SLOTS = 512
 _WORDS_PER_SLOT = 8
 _SIZE_BYTES = (SLOTS + 1) * _WORDS_PER_SLOT * 8
+_LONGEST_HOLD_S = 600  # longer than the nodes may take to agree on a target
 
 
 class _Word:
@@ -61,9 +63,10 @@ class SharedStepState:
         self._descriptor = os.open(path, os.O_RDWR | (os.O_CREAT | os.O_TRUNC) * create, 0o600)
         if create:  # writing to a hole on a full disk would be a SIGBUS
             os.posix_fallocate(self._descriptor, 0, _SIZE_BYTES)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)  # some file systems have no locks
+            lock_within(self._descriptor, 0, fcntl.lockf)  # some file systems have no locks
             fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
         self.words = memoryview(mmap.mmap(self._descriptor, _SIZE_BYTES)).cast("q")
+        self._patience_s: float = _LONGEST_HOLD_S
 
     def slot(self, index: int) -> Slot:
         start = (index + 1) * _WORDS_PER_SLOT
@@ -71,8 +74,13 @@ class SharedStepState:
 
     def pass_boundary(self, slot: Slot) -> bool:
         """For a rank. Whether this is the boundary to stop at."""
-        # A POSIX lock, which a forked loader worker does not inherit.
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+        try:
+            # A POSIX lock, which a forked loader worker does not inherit.
+            lock_within(self._descriptor, self._patience_s, fcntl.lockf)
+            self._patience_s = _LONGEST_HOLD_S
+        except StillHeldError:  # at worst this rank misses a target, and that save does not happen
+            log_swallowed()
+            self._patience_s = 0
         try:
             slot.boundaries += 1
             return slot.boundaries == self.target

@@ -11,7 +11,13 @@ from msgspec.structs import replace
 
 from safelaunch.checkpoints.importing import Importer
 from safelaunch.checkpoints.link_record import Link
-from safelaunch.checkpoints.other_runs import has_checkpoint, latest_saving_in, retire
+from safelaunch.checkpoints.other_runs import (
+    has_checkpoint,
+    latest_saving_in,
+    retire,
+    state_of_live,
+    still_running_text,
+)
 from safelaunch.errors import EXIT_UNFINISHED, SafelaunchError, UsageError
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints
@@ -95,7 +101,7 @@ class RunFinder:
         self._can_begin_again = can_begin_again
         self._undecided: set[str] = set()  # runs of this command, with other variables
         self._idle_names: set[str] = set()  # of this command's runs, when ours was chosen
-        self._saw_live_run = False
+        self._live_names: set[str] = set()
         self._launch = Launched(
             pid=os.getpid(),
             host=socket.gethostname(),
@@ -141,28 +147,37 @@ class RunFinder:
         if not (run := self._settled(run)).is_live:
             return run
         folder, wait_s = self._state_folder / "runs" / run.name, self._settings.grace_period
-        hosts = "".join(f" on {launch.host}" for launch in run.history.launches[-1:])
-        state = f"run {run.name} is still {'stopping' if run.is_stopping else 'running'}{hosts}"
-        self._say(f"{state}: waiting up to {wait_s:g} s for it to end")
+        self._say(f"{state_of_live(run)}: waiting up to {wait_s:g} s for it to end")
         deadline_s = time.monotonic() + wait_s
         while (now := past_run(folder, self._watcher)).is_live:
             if now.history.launches != run.history.launches:  # another launch has continued it
                 raise RunIsLiveError(folder)
             if time.monotonic() > deadline_s:
-                raise StillRunningError(
-                    f"not launching: {state}\n"
-                    "once it has ended, the same command continues it\n"
-                    "to train beside it, give this launch another --run-id and output folder"
-                )
+                raise StillRunningError(still_running_text(run))
             pause()
         return now
 
+    def _would_be_saved_over(self, run: PastRun, place: str | None, is_save: bool) -> bool:
+        resume = self._settings.resume and not self._settings.fresh
+        return continuation.would_be_saved_over(
+            run, self._launch, self._hints.variables, place, is_save=is_save, resume=resume
+        )
+
     def _made_way(self, run: PastRun) -> PastRun:
         run = self._settled(run)
-        variables, folder = self._hints.variables, self._output_folder
-        if continuation.is_in_the_way(run, self._launch, variables, folder):
+        is_replaced = continuation.is_being_replaced(run, self._launch, self._hints.variables)
+        if is_replaced or self._would_be_saved_over(run, self._output_folder, False):
             return self._once_ended(run)
         return run
+
+    def in_the_way(self, place: str, is_save: bool) -> PastRun | None:
+        """Asked when the running script has shown where it saves. That run may have died since."""
+        for name in self._live_names:
+            run = past_run(self._state_folder / "runs" / name, self._watcher)
+            is_unfinished = continuation.was_cut_short(run.history)
+            if self._would_be_saved_over(replace(run, is_live=is_unfinished), place, is_save):
+                return run
+        return None
 
     def _changed_variables(self, run: PastRun) -> set[str]:
         before, now = run.history.launches[-1].variables, self._launch.variables
@@ -197,7 +212,8 @@ class RunFinder:
 
     def _find(self, runs: list[PastRun]) -> PastRun | None:
         if self.run_name:
-            return past_run(self._state_folder / "runs" / self.run_name, self._watcher)
+            folder = self._state_folder / "runs" / self.run_name
+            return self._once_ended(past_run(folder, self._watcher))
         past = continuation.latest_match(runs, self._launch.variables, self._hints.variables)
         changed = self._changed_variables(past) if past and not self._settings.run_id else set()
         if past and continuation.may_save_elsewhere(
@@ -266,7 +282,7 @@ class RunFinder:
         runs = self._runs_of_command()
         runs = runs if requeued else list(map(self._made_way, runs))
         self._idle_names = {run.name for run in runs if not run.is_live}
-        self._saw_live_run = len(self._idle_names) < len(runs)
+        self._live_names = {run.name for run in runs if run.is_live} - {self.run_name}
         past = requeued or self._find(runs)
         choice = self._choose(past, is_requeue=requeued is not None)
         if leader:
@@ -302,7 +318,7 @@ class RunFinder:
         """Asked after our claim, so that of two launches which start together, one sees it."""
         folders = set(run_folders(self._state_folder, self._launch.key)) - {own}
         new = (past_run(x, self._watcher) for x in folders if x.name not in self._idle_names)
-        return self._saw_live_run or any(run.is_live for run in new)
+        return bool(self._live_names) or any(run.is_live for run in new)
 
     def open_run(self, leader: LeadersRun | None = None) -> Journal:
         journal = self._open_first(leader)

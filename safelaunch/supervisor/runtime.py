@@ -31,6 +31,7 @@ from safelaunch.protocol.process import BUILD_LOCK_PREFIX
 _NAME_PATTERN = "safelaunch-" + "[0-9a-f]" * 16
 _SCRATCH_LIST = "scratch"
 _JANITOR = 'trap "" TERM HUP INT USR1 USR2; read -r _ || exec "$@"'
+_JANITOR_EXIT_S = 5
 
 
 def _kill_processes_of(runtime_folder: Path) -> None:
@@ -142,7 +143,9 @@ class Runtime:
         _remove_noted(self.folder)  # whatever could not be removed in its turn
         _remove_runtime_folder(self.folder)
         os.close(self._hold)
-        self._janitor.communicate(b"\n")
+        with suppress(subprocess.TimeoutExpired):
+            self._janitor.communicate(b"\n", _JANITOR_EXIT_S)
+        self._janitor.kill()  # if it has been stopped
 
 
 if __name__ == "__main__":

@@ -78,6 +78,7 @@ common.tear_saves(lambda: step)
 
 for batch in accelerator.skip_first_batches(loader, step):
     step += 1
+    parts.wait_if_asked(step)
     parts.take_step(step, model, optimizer, accelerator.backward, batch["x"])
     globals()[options.layout](step)
 common.write_result(weights=common.weights_digest(model))

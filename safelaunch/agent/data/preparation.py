@@ -17,11 +17,13 @@ from safelaunch.agent.hooks import patched
 from safelaunch.agent.link import link
 from safelaunch.agent.loading.turns import before_any_wait
 from safelaunch.protocol import RUNTIME_DIR_VARIABLE
-from safelaunch.protocol.debug import suppress
+from safelaunch.protocol.debug import log_swallowed, suppress
+from safelaunch.protocol.locks import StillHeldError, lock_after_writer
 from safelaunch.protocol.memory import MayHelp
 from safelaunch.protocol.process import Prepares
 
 _TURN_FILE_NAME = "data-turn"
+_LONGEST_SILENCE_S = 600  # of the rank whose turn it is
 # Once each process has got this many through, a batch is not what fills the RAM by its size alone.
 _BATCHES_THAT_FITTED = 2
 
@@ -82,13 +84,21 @@ def _describe(arguments: Mapping[str, Any]) -> MapCall:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
+def _turn() -> Iterator[Callable[[], None]]:
+    """Gives a function by which to show the waiting ranks that the work goes on."""
     with open(os.path.join(os.environ[RUNTIME_DIR_VARIABLE], _TURN_FILE_NAME), "ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            lock_after_writer(file.fileno(), _LONGEST_SILENCE_S)
+        except StillHeldError:
+            log_swallowed()
+            link.notice(
+                "preparing data out of turn: the rank whose turn it is has made no progress "
+                f"for {_LONGEST_SILENCE_S:g} s"
+            )
         give_up = partial(fcntl.flock, file, fcntl.LOCK_UN)  # for the processes forked since, too
         try:
             with before_any_wait(give_up):
-                yield
+                yield partial(os.utime, file.fileno())
         finally:
             give_up()
 
@@ -107,7 +117,7 @@ def _in_waves(
             workers.join()
 
 
-def _following_progress(call: MapCall) -> Callable[..., Any]:
+def _following_progress(call: MapCall, show_work: Callable[[], None] | None) -> Callable[..., Any]:
     rows_done = 0
 
     def update(original: Callable[..., Any], bar: Any, n: int = 1) -> Any:
@@ -115,17 +125,20 @@ def _following_progress(call: MapCall) -> Callable[..., Any]:
         had_fitted, rows_done = call.have_batches_fitted(rows_done), rows_done + (n or 0)
         if call.have_batches_fitted(rows_done) != had_fitted:
             link.tell(MayHelp(call.advice(rows_done)))
+        with suppress(OSError):
+            if show_work:
+                show_work()
         return original(bar, n)
 
     return update
 
 
 def _begin(call: MapCall, stack: ExitStack) -> None:
-    if "data_turns" in link.adjustments and not is_off(Feature.TURNS):
-        stack.enter_context(_turn())
+    takes_turns = "data_turns" in link.adjustments and not is_off(Feature.TURNS)
+    show_work = stack.enter_context(_turn()) if takes_turns else None
     if call.shards_at_once < call.processes:
         stack.enter_context(patched(patches.MAP_SHARDS, partial(_in_waves, call.shards_at_once)))
-    stack.enter_context(patched(patches.MAP_PROGRESS, _following_progress(call)))
+    stack.enter_context(patched(patches.MAP_PROGRESS, _following_progress(call, show_work)))
     link.tell(Prepares(call.place, call.processes, call.shards_at_once))
     link.tell(MayHelp(call.advice(0)))
 

@@ -6,7 +6,6 @@ anew and copy-on-write, so that no two tensors alias, and a freed tensor's pages
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 import weakref
@@ -26,10 +25,12 @@ from safelaunch.agent.loading.contents import (
 )
 from safelaunch.protocol.debug import log_swallowed, suppress
 from safelaunch.protocol.loading import WroteShared
+from safelaunch.protocol.locks import lock_after_writer
 
 # Stays in the CPU's cache between the conversion and the write.
 CHUNK_BYTES = 1 << 20
 _DEFAULT_MAX_MAP_COUNT = 65530
+_LONGEST_SILENCE_S = 60  # of a rank that is writing the file which we need
 
 # Python's own mmap keeps a descriptor open for each mapping, and models have thousands of tensors.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -94,22 +95,21 @@ def _write_once(path: Path, source: Any, dtype: Any, keep_free_bytes: int) -> No
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         # The kernel frees this lock if its holder dies, and the next rank starts the file again.
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        # Where locks do nothing, the ranks write the same bytes to the same places.
+        lock_after_writer(descriptor, _LONGEST_SILENCE_S)
         if path.exists():
             draft.unlink(missing_ok=True)
         elif os.path.samestat(os.fstat(descriptor), draft.stat()):
-            _fill(descriptor, source, dtype, size_bytes + keep_free_bytes)
+            _fill(draft, descriptor, source, dtype, size_bytes + keep_free_bytes)
             draft.rename(path)
             link.tell(WroteShared(size_bytes))
     finally:
         os.close(descriptor)
 
 
-def _fill(descriptor: int, source: Any, dtype: Any, needed_free_bytes: int) -> None:
-    if os.fstat(descriptor).st_size:
-        os.ftruncate(descriptor, 0)
+def _fill(draft: Path, descriptor: int, source: Any, dtype: Any, needed_bytes: int) -> None:
     space = os.fstatvfs(descriptor)
-    if space.f_bavail * space.f_frsize < needed_free_bytes:
+    if space.f_bavail * space.f_frsize + os.fstat(descriptor).st_size < needed_bytes:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     try:
         # Not through a mapping, where a full disk would be a SIGBUS.
@@ -118,7 +118,7 @@ def _fill(descriptor: int, source: Any, dtype: Any, needed_free_bytes: int) -> N
                 chunk = chunk[os.write(descriptor, chunk) :]
     except OSError:
         with suppress(OSError):
-            os.ftruncate(descriptor, 0)
+            draft.unlink()  # to cut it short would leave zeros under another writer
         raise
 
 

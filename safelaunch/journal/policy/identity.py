@@ -172,22 +172,36 @@ def requeued_match(
     return min(found, key=lambda run: run.history.launches[0].time_s, default=None)
 
 
-def is_in_the_way(
-    run: PastRun, now: Launched, script_variables: Collection[str], output_folder: str | None
-) -> bool:
-    """Whether this live run of the same command is one that the launch is meant to replace.
-
-    Kubernetes starts a pod while the last one is still saving. Begun beside it, the launch would
-    train from step 0 and rotate its checkpoints away.
-    """
+def _is_live_twin(run: PastRun, now: Launched, script_variables: Collection[str]) -> bool:
     if not (run.is_live and run.history.launches):
         return False
-    last = run.history.launches[-1]
-    if not changed_variables(last.variables, now.variables).isdisjoint(script_variables):
+    changed = changed_variables(run.history.launches[-1].variables, now.variables)
+    return changed.isdisjoint(script_variables)
+
+
+def would_be_saved_over(
+    run: PastRun,
+    now: Launched,
+    script_variables: Collection[str],
+    place: str | None,
+    *,
+    is_save: bool = False,
+    resume: bool = False,
+) -> bool:
+    """Whether this live run of the same command saves there, and the launch means to continue it.
+
+    Begun beside it, the launch would train from step 0 and rotate its checkpoints away. On one
+    machine and without --resume, the two may be a sweep.
+    """
+    if not (place and _is_live_twin(run, now, script_variables)):
         return False
-    # Loops in a sweep may share a folder. Trainers cannot.
-    shares_folder = bool(output_folder) and output_folder in _trainer_folders(run.history)
-    return run.is_stopping or (shares_folder and last.host != now.host)
+    is_elsewhere = run.history.launches[-1].host != now.host
+    return (resume or is_elsewhere) and saves_at(run.history, place, is_save, True)
+
+
+def is_being_replaced(run: PastRun, now: Launched, script_variables: Collection[str]) -> bool:
+    """Kubernetes starts a pod while the last one is still saving."""
+    return run.is_stopping and _is_live_twin(run, now, script_variables)
 
 
 class Choice(Struct, frozen=True):

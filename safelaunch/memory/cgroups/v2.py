@@ -12,9 +12,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safelaunch.host.held import is_held
-from safelaunch.host.locks import lock_within
 from safelaunch.memory.cgroups.reading import Cgroup
 from safelaunch.protocol.debug import suppress
+from safelaunch.protocol.locks import lock_within
 
 LEAF_NAME = "safelaunch-leaf"
 _SUBTREE = "cgroup.subtree_control"

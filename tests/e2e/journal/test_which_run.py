@@ -13,7 +13,18 @@ import pytest
 
 from tests import harness
 from tests.e2e.files_support import LOOP, TRAINER, digests, launch, lines_in, lost, stop_at
-from tests.e2e.support import contents, made, result_in, span, steps_in, undisturbed
+from tests.e2e.nodes import finish, start_nodes
+from tests.e2e.support import (
+    DIRECT,
+    contents,
+    made,
+    result_in,
+    span,
+    steps_in,
+    undisturbed,
+    wait_until_said,
+)
+from tests.rigs.machines import machine
 
 # With room for one checkpoint, a start from step 0 rotates the earlier work away.
 UNNAMED = [TRAINER, "--config", "recipe.yaml", "--save_total_limit", 1]
@@ -202,3 +213,50 @@ def test_a_requeued_job_finds_its_run_among_many(tmp_path):
     for number in range(600):  # newer than the run that is looked for, and later in their series
         shutil.copytree(other, other.with_name(f"{number:012x}-3"), copy_function=shutil.copy)
     assert "continuing the last run" in start(1).finish().ok().said
+
+
+def held_in_step_6(folder, job):
+    (project(folder) / "hold-6").touch()
+    running = harness.start_safelaunch([*DIRECT, *job], folder)
+    running.wait_for(folder / "held")
+    return running
+
+
+def test_a_launch_elsewhere_waits_for_the_live_trainer_in_its_folder(tmp_path, reference, cgroups):
+    first = held_in_step_6(tmp_path, UNNAMED)
+    second = harness.Running([*machine("node-b"), "safelaunch", *DIRECT, *UNNAMED], tmp_path)
+    wait_until_said(second, "is still running on")
+    first.process.terminate()
+    wait_until_said(first, "SIGTERM")
+    (tmp_path / "hold-6").unlink()
+    assert first.finish().status == 128 + signal.SIGTERM
+    assert_continued(second.finish(), tmp_path, reference)
+    assert len(list(tmp_path.glob(".safelaunch/runs/*/journal.jsonl"))) == 1
+
+
+def test_a_launch_elsewhere_does_not_save_over_a_live_loops_checkpoint(tmp_path, cgroups):
+    job = [LOOP, "by_step"]
+    first = held_in_step_6(tmp_path, job)
+    before = contents(tmp_path / "out")
+    second = harness.run(
+        [*machine("node-b"), "safelaunch", "--grace-period", 1, *DIRECT, *job], tmp_path
+    )
+    assert (second.status, "not launching: run" in second.said) == (75, True), second.said
+    assert contents(tmp_path / "out") == before != {}
+    (tmp_path / "hold-6").unlink()
+    first.finish().ok()
+
+
+def test_resume_on_two_nodes_does_not_start_beside_the_live_run(tmp_path):
+    (project(tmp_path) / "hold-6").touch()
+    first = start_nodes([tmp_path] * 2, UNNAMED)
+    first[0].wait_for(tmp_path / "held")
+    journals = set(tmp_path.rglob("journal.jsonl"))
+    second = finish(start_nodes([tmp_path] * 2, UNNAMED, ["--resume"]))
+    assert [each.status for each in second] == [75, 75], second[0].said
+    assert "is still running on" in second[0].said
+    assert set(tmp_path.glob(".safelaunch/runs/*/journal.jsonl")) <= journals
+    assert steps_in(tmp_path) == span(1, 5)
+    for node in first:
+        node.process.kill()
+        node.finish(expect_clean=False)

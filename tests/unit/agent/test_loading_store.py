@@ -1,3 +1,4 @@
+import fcntl
 import gc
 import os
 import resource
@@ -112,6 +113,35 @@ def test_a_waiting_rank_finishes_what_a_killed_one_began(shelf, source, tmp_path
         assert torch.equal(waiting.result(), source)
 
 
+def test_a_rank_that_stops_writing_holds_nobody_up(shelf, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "_LONGEST_SILENCE_S", 0.01)
+    with open(tmp_path / "w.part", "w") as draft:
+        fcntl.flock(draft, fcntl.LOCK_EX)
+        with pytest.raises(CannotShareError, match="another process has held a lock"):
+            shelf.copy_of(source, "w", source.dtype)
+
+
+def test_where_locks_do_nothing_a_second_writer_spoils_nothing(shelf, source, monkeypatch):
+    class KilledError(Exception):
+        pass
+
+    writes, write = [], os.write
+
+    def interleaved(descriptor, data):
+        writes.append(descriptor)
+        if descriptor != writes[0]:
+            raise KilledError
+        if len(writes) == 2:
+            with pytest.raises(KilledError):
+                shelf.copy_of(source, "w", torch.float32)
+        return write(descriptor, data)
+
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+    monkeypatch.setattr(os, "write", interleaved)
+    assert torch.equal(shelf.copy_of(source, "w", torch.float32), source.float())
+    assert len(set(writes)) == 2
+
+
 def test_a_full_folder_spills_into_the_next(source, tmp_path):
     (full := tmp_path / "full").mkdir()
     (roomy := tmp_path / "roomy").mkdir()
@@ -131,7 +161,7 @@ def test_a_write_that_fails_half_way_gives_a_private_copy(shelf, source, tmp_pat
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert torch.equal(copy, source.float())
-    assert [file.stat().st_size for file in tmp_path.iterdir()] == [0]
+    assert not os.listdir(tmp_path)
     assert notices == ["some weights are not shared, so each rank holds its own: File too large"]
 
 

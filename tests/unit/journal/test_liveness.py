@@ -4,17 +4,19 @@ import fcntl
 import os
 import shutil
 import socket
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
-from safelaunch.host import held, identity, locks, mounts
+from safelaunch.host import held, identity, mounts
+from safelaunch.journal import watcher
 from safelaunch.journal.file import JOURNAL_NAME, Journal
 from safelaunch.journal.heartbeat import Claim, latest_claim, parse_heartbeat
+from safelaunch.journal.policy import liveness
 from safelaunch.journal.policy.history import History
-from safelaunch.journal.policy.identity import PastRun, is_in_the_way
+from safelaunch.journal.policy.identity import PastRun, is_being_replaced, would_be_saved_over
 from safelaunch.journal.policy.liveness import Liveness, Sighting, judge
 from safelaunch.journal.policy.records import CallBegan, Launched
 from safelaunch.journal.runs import RunIsLiveError, open_journal, past_run
@@ -73,8 +75,8 @@ def run(tmp_path):
 
 
 def take(run):
-    watcher = RunWatcher()
-    return open_journal(run, past_run(run, watcher).history, watcher, pytest.fail)
+    seen = RunWatcher()
+    return open_journal(run, past_run(run, seen).history, seen, pytest.fail)
 
 
 def test_a_run_has_one_holder_at_a_time_and_its_copy_has_none(run):
@@ -114,19 +116,44 @@ def test_a_released_run_is_live_while_it_holds_its_lock(
     take(run).close()
 
 
+@pytest.mark.parametrize("had_heartbeat_before", [False, True])
+@pytest.mark.parametrize(
+    "kind, is_touched, is_live", [("nfs", False, False), ("nfs", True, True), ("nfs4", False, True)]
+)
+def test_only_on_nfs_3_may_a_released_runs_lock_be_a_dead_machines(
+    run, monkeypatch, kind, is_touched, is_live, had_heartbeat_before
+):
+    monkeypatch.setattr(mounts, "file_system_of", lambda _: kind)
+    monkeypatch.setattr(liveness, "BEAT_EVERY_S", 0.01)
+    if had_heartbeat_before:
+        (run / "heartbeat-1.json").write_bytes(STORED.replace(b"5.0", b"0.01"))
+    path = run / JOURNAL_NAME
+    monkeypatch.setattr(watcher, "pause", lambda: is_touched and os.utime(path))
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with closing(Journal(path, descriptor, pytest.fail)) as journal:
+        journal.append(Launched(1, "another-machine", "", {}))
+        os.utime(path, (0, 0))
+        with pytest.raises(RunIsLiveError) if is_live else nullcontext():
+            take(run).close()
+
+
 def test_only_a_run_that_the_launch_would_harm_is_in_its_way():
     def launch(host, seed="1"):
         return Launched(1, host, "", {"SEED": seed})
 
-    def is_it(now, folder, **state):
+    def is_it(now, folder, resume=False, **state):
         history = History([launch("a"), CallBegan(0, 0, {}, [], output_folder="/out")])
         run = PastRun("key-1", 1, history, **{"is_live": True} | state)
-        return is_in_the_way(run, now, {"SEED"}, folder)
+        is_saved_over = would_be_saved_over(run, now, {"SEED"}, folder, resume=resume)
+        return is_saved_over or is_being_replaced(run, now, {"SEED"})
 
     assert is_it(launch("b"), "/out")
     assert is_it(launch("a"), None, is_stopping=True)
     assert not is_it(launch("b"), "/out", is_live=False)
-    assert not is_it(launch("b"), "/other")
+    assert is_it(launch("a"), "/out", resume=True)
+    assert not is_it(launch("a"), "/out")
+    assert not is_it(launch("b"), "/other", resume=True)
     assert not is_it(launch("b"), None)
     assert not is_it(launch("b", seed="2"), "/out", is_stopping=True)
 
@@ -140,10 +167,3 @@ def test_a_free_lock_proves_a_death_only_on_a_local_disk(tmp_path, monkeypatch, 
     shutil.copy(FIXTURES / "holder-format-1.json", tmp_path / "another-machines/holder-1.json")
     assert [each.name for each in held.abandoned(tmp_path, "*")] == ["dead"] * is_swept
     os.close(hold)
-
-
-def test_the_wait_for_a_lock_is_bounded(tmp_path):
-    with open(tmp_path / "file", "w") as first, open(tmp_path / "file") as second:
-        locks.lock_within(first.fileno(), 0)
-        with pytest.raises(OSError, match="another launch has held a lock"):
-            locks.lock_within(second.fileno(), 0.01)

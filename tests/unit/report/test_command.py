@@ -11,11 +11,11 @@ import pytest
 
 from safelaunch.cli.report import show_report
 from safelaunch.errors import UsageError
-from safelaunch.host import locks
 from safelaunch.journal.file import JOURNAL_NAME, Journal
 from safelaunch.journal.policy import records as r
 from safelaunch.journal.policy.identity import run_key
 from safelaunch.journal.runs import writable_state_folder
+from safelaunch.protocol import locks
 
 BEGAN = r.AttemptBegan({}, [], None)
 FINISHED = (BEGAN, r.AttemptEnded("success", {}, {}), r.LaunchEnded("success"))

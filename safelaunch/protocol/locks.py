@@ -4,25 +4,48 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from safelaunch.protocol.debug import log_swallowed, suppress
 
-_POLL_S = 0.005
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.02
 _FOR_A_LOCK = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 
-def lock_within(descriptor: int, timeout_s: float) -> None:
-    """Raises OSError where there are no locks, or if another process keeps this one."""
-    deadline_s = time.monotonic() + timeout_s
+class StillHeldError(OSError):
+    """Not a TimeoutError, which a script's own alarm may raise."""
+
+
+def lock_within(
+    descriptor: int,
+    timeout_s: float,
+    lock: Callable[[int, int], None] | None = None,
+    sign_of_work: Callable[[], object] = lambda: None,
+) -> None:
+    """With `flock` by default. Each change of `sign_of_work` begins the timeout anew.
+
+    Raises StillHeldError if another process keeps the lock, or OSError where there are no locks.
+    """
+    seen, waited_s, pause_s = sign_of_work(), 0.0, _FIRST_PAUSE_S
     while True:
-        with suppress(BlockingIOError):
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if time.monotonic() >= deadline_s:
-            raise OSError(errno.ETIMEDOUT, f"another launch has held a lock for {timeout_s:g} s")
-        time.sleep(_POLL_S)
+        try:
+            return (lock or fcntl.flock)(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):  # POSIX allows either
+            if seen != (seen := sign_of_work()):
+                waited_s = 0
+            if waited_s >= timeout_s:
+                why = f"another process has held a lock for {timeout_s:g} s"
+                raise StillHeldError(errno.ETIMEDOUT, why) from None
+        time.sleep(pause_s)
+        waited_s += pause_s  # not by the clock, which goes on while a whole job is suspended
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+def lock_after_writer(descriptor: int, silence_s: float) -> None:
+    """Waits for as long as the holder goes on writing to the file, or touching it."""
+    lock_within(descriptor, silence_s, sign_of_work=lambda: os.fstat(descriptor).st_mtime_ns)
 
 
 def keeps_others_out(path: Path) -> bool:
