@@ -9,7 +9,12 @@ from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.memory.cgroups.reading import Cgroup, own_cgroup
 from safelaunch.memory.swap_supply import swap_supply, swaps_at_its_limit
 from safelaunch.sizes import KIB
-from safelaunch.slurm.controller import allocation_source, job_cgroup_names, slurm_allocation
+from safelaunch.slurm.controller import (
+    allocation_source,
+    is_in_jobs_cgroup,
+    is_slurms_limit,
+    slurm_allocation,
+)
 from safelaunch.slurm.policy import MemoryLimit
 
 
@@ -21,9 +26,9 @@ def _zfs_cache_bytes(root: Path) -> int:
 
 
 def _limits(environ: Mapping[str, str], root: Path) -> dict[Cgroup, MemoryLimit]:
-    own, names = own_cgroup(root), job_cgroup_names(environ)
+    own = own_cgroup(root)
     return {
-        group: MemoryLimit(limit_bytes, not names.isdisjoint(group.path.parts))
+        group: MemoryLimit(limit_bytes, is_in_jobs_cgroup(environ, group.path))
         for group in (own.lineage() if own else ())
         if (limit_bytes := group.limit_bytes()) is not None
     }
@@ -44,7 +49,7 @@ def kernel_headrooms(environ: Mapping[str, str], root: Path = Path("/")) -> list
     limits = _limits(environ, root)
     allocation = slurm_allocation(environ, limits.values())
     for group, limit in limits.items():
-        is_slurms = limit.is_in_jobs_cgroup or (allocation and limit.bytes == allocation.bytes)
+        is_slurms = is_slurms_limit(environ, limit, allocation)
         source = allocation_source(environ) if is_slurms else f"that of cgroup {group.name}"
         kind = LimitKind.SLURM if is_slurms else LimitKind.OTHER
         budgets.append(Budget(max(0, limit.bytes - group.used_bytes()), source, kind=kind))

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Collection, Mapping
+from pathlib import PurePath
 
 from safelaunch.host.policy import Budget, LimitKind
 from safelaunch.protocol.debug import suppress
@@ -63,11 +64,33 @@ def slurm_allocation(environ: Mapping[str, str], limits: Collection[MemoryLimit]
     )
 
 
-def job_cgroup_names(environ: Mapping[str, str]) -> set[str]:
-    """From Slurm 26.05 the job's SLUID is the default."""
+def is_in_jobs_cgroup(environ: Mapping[str, str], path: PurePath) -> bool:
+    """From Slurm 26.05 the job's SLUID is its group's default name."""
     if "SLURM_JOB_ID" not in environ:
-        return set()
-    return set(filter(None, (f"job_{environ['SLURM_JOB_ID']}", environ.get("SLURM_JOB_SLUID"))))
+        return False
+    names = {f"job_{environ['SLURM_JOB_ID']}", environ.get("SLURM_JOB_SLUID")}
+    is_in_scope = any(each.name.endswith("slurmstepd.scope") for each in path.parents)
+    return is_in_scope or not names.isdisjoint(path.parts)
+
+
+@functools.cache
+def _allowed_share(variables: frozenset[tuple[str, str]]) -> float:
+    if controller := Controller.of(dict(variables)):
+        with suppress(SlurmError):
+            return controller.allowed_share()
+    return 1
+
+
+def is_slurms_limit(
+    environ: Mapping[str, str], limit: MemoryLimit, allocation: Budget | None
+) -> bool:
+    """Where a cgroup namespace hides the group's name, its size tells."""
+    if limit.is_in_jobs_cgroup or allocation is None:
+        return limit.is_in_jobs_cgroup
+    if limit.bytes >= allocation.bytes:
+        return limit.bytes == allocation.bytes
+    allowed_bytes = allocation.bytes * _allowed_share(frozenset(environ.items()))
+    return abs(limit.bytes - allowed_bytes) < MIB  # the kernel rounds it to pages
 
 
 def own_step(environ: Mapping[str, str]) -> Step | None:
@@ -194,6 +217,11 @@ class Controller:
                 has_asked = re.search(r"\bMinMemory(Node|CPU)=[1-9]|\bMemPerTres=", details)
                 return None if has_asked and not int(mib) else int(mib) * MIB
         return None
+
+    def allowed_share(self) -> float:
+        """Of a job's memory, at which Slurm sets its cgroup's limit."""
+        found = re.search(r"AllowedRAMSpace\s*= ([\d.]+)", self._run("scontrol", "show", "config"))
+        return float(found[1]) / 100 if found else 1
 
     def address_of(self, node: str) -> str:
         """A node's name in Slurm need not be one that resolves."""

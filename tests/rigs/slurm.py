@@ -143,7 +143,8 @@ class Cluster:
             (folder / "gres.conf").write_text(
                 "Name=gpu File=/dev/null,/dev/zero,/dev/full,/dev/random\n"
             )
-        cgroups = "cgroup/v2\nIgnoreSystemd=yes\nConstrainRAMSpace=yes" if enforced else "cgroup/v1"
+        limits = "ConstrainRAMSpace=yes\nAllowedRAMSpace=99"
+        cgroups = f"cgroup/v2\nIgnoreSystemd=yes\n{limits}" if enforced else "cgroup/v1"
         (folder / "cgroup.conf").write_text(f"CgroupPlugin={cgroups}\n")
         (folder / "key").touch(0o600)
         (folder / "key").write_bytes(secrets.token_bytes(128))

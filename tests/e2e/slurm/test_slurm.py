@@ -359,9 +359,12 @@ def test_with_memory_enforced_a_leak_completes_and_a_large_job_comes_back_with_m
     if reason := slurm.why_unavailable():
         pytest.skip(reason)
     output = run_in_guest(["python", "-m", "tests.jobs.cluster_guest"], memory_mib=1536).ok().output
-    plain, leaking, large = map(json.loads, output.splitlines()[-3:])
+    share, plain, leaking, large, contained = map(json.loads, output.splitlines()[-5:])
+    assert share == 0.99
     assert plain["state"] == "OUT_OF_MEMORY"
     assert (leaking["state"], leaking["restarts"]) == ("COMPLETED", "0"), leaking["output"]
     assert "safelaunch ended the attempt ahead of the kernel" in leaking["output"]
-    assert (large["state"], large["restarts"]) == ("COMPLETED", "1"), large["output"]
-    assert "is requeued with --mem=1100M in place of --mem=800M" in large["output"]
+    assert contained["output"].startswith("0::/\n")
+    for job in (large, contained):
+        assert (job["state"], job["restarts"]) == ("COMPLETED", "1"), job["output"]
+        assert "is requeued with --mem=1100M in place of --mem=800M" in job["output"]

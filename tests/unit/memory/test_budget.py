@@ -29,6 +29,10 @@ V2_SLURM = {
     "sys/fs/cgroup/slurm/job_7/memory.stat": f"anon {3 * GIB}\nfile {50 * GIB}\nshmem {GIB}\n",
 }
 BY_SLUID = {name.replace("job_7", "sA1"): x.replace("job_7", "sA1") for name, x in V2_SLURM.items()}
+IN_SCOPE = {
+    name.replace("/slurm/", "/n1_slurmstepd.scope/"): x.replace("/slurm/", "/n1_slurmstepd.scope/")
+    for name, x in BY_SLUID.items()
+}
 HYBRID = {
     "proc/self/cgroup": "4:memory:/a/b\n0::/\n",
     "proc/self/mountinfo": V2_MOUNT + V1_MOUNT.format("/"),
@@ -77,6 +81,7 @@ def budget_with(folder, files, environ):
         (V2_SLURM, SLURM, 60, "Slurm job 7's allocation"),
         (V2_SLURM, SLURM | {"SLURM_MEM_PER_NODE": "4096"}, 60, "Slurm job 7's allocation"),
         (BY_SLUID, SLURM | {"SLURM_JOB_SLUID": "sA1"}, 60, "Slurm job 7's allocation"),
+        (IN_SCOPE, SLURM | {"SLURM_MEM_PER_NODE": "70000"}, 60, "Slurm job 7's allocation"),
         (V2_CONTAINER, SLURM | {"SLURM_MEM_PER_NODE": "6144"}, 6, "Slurm job 7's allocation"),
         (V2_CONTAINER, SLURM | {"SLURM_MEM_PER_NODE": "9000"}, 6, "that of cgroup /"),
         ({}, SLURM | {"SLURM_MEM_PER_NODE": "1"}, 100, "the host's free RAM"),
@@ -99,6 +104,16 @@ def test_the_budget_is_the_least_headroom(tmp_path, files, environ, gib, source)
     kinds = {"the host's free RAM": LimitKind.HOST, "Slurm job 7's allocation": LimitKind.SLURM}
     kind = kinds.get(source, LimitKind.OTHER)
     assert budget_with(tmp_path, files, environ) == Budget(gib * GIB, source, kind=kind)
+
+
+@pytest.mark.parametrize("percent, kind", [(80, LimitKind.SLURM), (90, LimitKind.OTHER)])
+def test_a_nameless_limit_is_slurms_at_its_allowed_share(tmp_path, percent, kind):
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f"#!/bin/sh\necho AllowedRAMSpace = {percent}.0%")
+    scontrol.chmod(0o755)
+    environ = {"PATH": str(tmp_path), "SLURM_JOB_NODELIST": "n1", "SLURM_MEM_PER_NODE": "10240"}
+    budget = budget_with(tmp_path, V1_CONTAINER, SLURM | environ)
+    assert (budget.bytes, budget.kind) == (8 * GIB, kind)
 
 
 @pytest.mark.parametrize(
