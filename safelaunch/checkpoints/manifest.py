@@ -13,7 +13,7 @@ from pathlib import Path
 
 from safelaunch.checkpoints.layouts import distributed
 from safelaunch.checkpoints.layouts.verify import has_checkpoint_name, layout_of
-from safelaunch.host.files import is_deleted_but_open
+from safelaunch.host.files import is_deleted_but_open, look_afresh, look_afresh_above
 from safelaunch.protocol.debug import log_swallowed
 from safelaunch.sizes import MIB
 
@@ -36,6 +36,7 @@ def _is_another_checkpoint(folder: Path) -> bool:
 
 def list_files(path: Path) -> list[str]:
     """Relative to it, and without the checkpoints inside it. One that is a file is named `.`."""
+    look_afresh_above([path])
     if path.is_file():
         return ["."]
     found: list[str] = []
@@ -54,6 +55,7 @@ def list_files(path: Path) -> list[str]:
 
 
 def stamp_of(path: Path) -> Stamp | None:
+    look_afresh(path)
     try:
         status = path.stat()
     except OSError:
@@ -92,7 +94,8 @@ def _identify(path: Path) -> tuple[int, int] | None:
 
 
 def take_manifest(path: Path, names: Iterable[str] | None = None) -> Manifest:
-    names = list_files(path) if names is None else names
+    names = list_files(path) if names is None else list(names)
+    look_afresh_above(path / name for name in names)
     return {name: identity for name in names if (identity := _identify(path / name))}
 
 
@@ -106,6 +109,7 @@ def written_s(path: Path) -> float:
 
 def first_change(path: Path, manifest: Mapping[str, tuple[int, int]]) -> str | None:
     """How the checkpoint differs from its manifest. Files added since do not count."""
+    look_afresh_above(path / name for name in manifest)
     for name, identity in manifest.items():
         now = _identify(path / name)
         if now != identity:

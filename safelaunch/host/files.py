@@ -5,7 +5,9 @@ import errno
 import os
 import re
 import secrets
+import stat
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 
 from safelaunch.protocol.debug import log_swallowed, suppress
@@ -20,6 +22,7 @@ _BTIME_OFFSET = 80
 _FALLOC_FL_KEEP_SIZE = 1  # from fallocate(2)
 _libc = ctypes.CDLL(None)
 
+_FOLDERS_ABOVE = 3  # from a shard up to the output folder
 # What NFS and libfuse rename a file to that is deleted while it is open.
 _DELETED_BUT_OPEN = re.compile(r"\.nfs[0-9a-f]{8,}|\.fuse_hidden[0-9a-f]{16}")
 
@@ -62,7 +65,15 @@ def is_deleted_but_open(name: str) -> bool:
 def look_afresh(path: Path) -> None:
     """NFS trusts what it knows of a file or a folder for up to a minute, unless that is opened."""
     with suppress(OSError):
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        # To open a pipe would wake its writer.
+        if stat.S_IFMT(path.stat().st_mode) in (stat.S_IFREG, stat.S_IFDIR):
+            os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+
+def look_afresh_above(paths: Iterable[Path]) -> None:
+    """A folder's cache also says which names it lacks, and what each of the others stands for."""
+    for folder in sorted({folder for path in paths for folder in path.parents[:_FOLDERS_ABOVE]}):
+        look_afresh(folder)
 
 
 def are_apart(folder: Path, other: Path) -> bool:

@@ -21,7 +21,7 @@ from safelaunch.checkpoints.handlers.transaction import Save
 from safelaunch.checkpoints.manager import CheckpointManager, flaw, shown_save
 from safelaunch.checkpoints.policy.saves import why_misnamed
 from safelaunch.checkpoints.read_back import ReadBack
-from safelaunch.host.files import look_afresh
+from safelaunch.host.files import look_afresh_above
 from safelaunch.journal.file import Journal
 from safelaunch.journal.policy.history import History
 from safelaunch.journal.policy.records import CallEnded, DiskProbed, PassedOver, Saved
@@ -91,11 +91,6 @@ def _marker_name(mark: Mark) -> str:
     return MARKER_PREFIX + "_".join(map(str, mark))
 
 
-def _look_afresh(path: Path) -> None:
-    for folder in reversed(path.parents[:3]):
-        look_afresh(folder)
-
-
 class SharedSaveHandler(SaveHandler):
     def __init__(
         self,
@@ -146,7 +141,7 @@ class SharedSaveHandler(SaveHandler):
         home = Path(message.path).parent
         folders = [home] if message.is_private else self._manager.mover.folders_beside(home)
         for marker in (folder / _marker_name(mark) for folder in folders):
-            _look_afresh(marker)
+            look_afresh_above([marker])
             if marker.exists():
                 return True
         return False
@@ -233,7 +228,7 @@ class SharedSaveHandler(SaveHandler):
         path = Path(save.path)
         if marker := self._markers.pop(mark, None):
             self._manager.mover.remove_private(marker)
-        _look_afresh(path)
+        look_afresh_above([path])
         only_ranks = None if written.shares_disk else tuple(save.ranks)
         record = self._first_record(save, path, len(save.ranks))
         copy = save.whole_copy()

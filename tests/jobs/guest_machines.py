@@ -65,20 +65,23 @@ def serve_nfs():
 
 
 @contextmanager
-def nfs_clients(version):
+def nfs_clients(version, cache_s=None):
     """Each has a network namespace, and so caches of its own. Version 3 has node-local locks."""
     serve_nfs()
     project = EXPORT / f"project-{len(list(EXPORT.iterdir()))}"
     project.mkdir()
     source, options = (EXPORT, "vers=3,nolock") if version == 3 else ("/", "vers=4.2")
 
-    def launch(number, *flags, beat_s=2):
-        mount = f"mount -t nfs -o {options},timeo=20 10.0.{number}.1:{source} /mnt/nfs"
-        script = f'{mount}; cd /mnt/nfs/{project.name}; exec "$@"'
+    options += ",timeo=20" + f",actimeo={cache_s}" * bool(cache_s)
+    (project / "tmp").mkdir()
+
+    def launch(number, argv=(WRAPPER, *WAITS), beat_s=2):
+        mount = f"mount -t nfs -o {options} 10.0.{number}.1:{source} /mnt/nfs"
+        script = f'{mount}; cd /mnt/nfs/{project.name}; export TMPDIR=$PWD/tmp; exec "$@"'
         network = ["nsenter", f"--net=/run/netns/client-{number}"]
         through = [*network, *machine(f"node-{number}"), "sh", "-ec", script, "sh"]
         env = {"TEST_BEAT_EVERY_S": str(beat_s)}
-        return Launch([WRAPPER, *flags, *WAITS], env=env, through=through, program="python")
+        return Launch(argv, env=env, through=through, program="python")
 
     yield project, launch
 
@@ -92,8 +95,10 @@ def on_nfs_a_live_run_is_left_alone():
     for version in (3, 4):
         with nfs_clients(version) as (project, launch):
             first = launch(1).wait_for((project / "waiting").exists, "the job")
+            (runtime_folder,) = project.glob("tmp/safelaunch-*")
             second = launch(2).finish(is_last=False)
             assert "continuing" not in second.said
+            assert (runtime_folder / "board").exists()
             (project / "go").touch()
             first.finish()
             assert launches_in(project) == [1, 1]
@@ -115,9 +120,16 @@ def on_nfs_a_node_that_was_cut_off_gives_way_when_it_is_back():
             assert journal.read_bytes() == before
 
 
+def on_nfs_a_checkpoint_is_judged_as_it_is_now():
+    for version in (3, 4):
+        with nfs_clients(version, cache_s=600) as (project, launch):
+            launch(1, [WRAPPER.with_name("nfs_caches.py"), project]).finish()
+
+
 run_all(
     a_pod_that_is_killed_whole_comes_back_as_another_machine,
     further=(
+        on_nfs_a_checkpoint_is_judged_as_it_is_now,
         on_nfs_a_live_run_is_left_alone,
         on_nfs_a_node_that_was_cut_off_gives_way_when_it_is_back,
     ),

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from safelaunch.checkpoints.manifest import Stamp, list_files, mirror, stamps_in
-from safelaunch.host.files import look_afresh
 from safelaunch.journal.policy.records import Saved
 from safelaunch.protocol.debug import suppress
 from safelaunch.protocol.training import SaveEnded
@@ -63,8 +62,6 @@ class Save:
 
         One that was there before, and has changed, may as well be a log.
         """
-        for name in expected & self.before.keys():
-            look_afresh(copy / name)
         logs = {os.path.relpath(each, self.path) for each in self.logs}
         changed = {name for name, now in stamps_in(copy).items() if now != self.before.get(name)}
         return {name for name in changed if name not in self.before or name in expected} - logs

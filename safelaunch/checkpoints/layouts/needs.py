@@ -4,11 +4,13 @@ import json
 import os
 import re
 from collections.abc import Collection
+from itertools import filterfalse
 from pathlib import Path
 
 from msgspec import Struct
 
 from safelaunch.checkpoints.layouts.files import Piece
+from safelaunch.host.files import is_deleted_but_open
 from safelaunch.protocol.debug import log_swallowed
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -45,7 +47,7 @@ Needed = list[str | Indexed]
 
 def names_in(folder: Path) -> set[str]:
     try:
-        return set(os.listdir(folder))
+        return set(filterfalse(is_deleted_but_open, os.listdir(folder)))
     except OSError:
         log_swallowed()
         return set()

@@ -21,6 +21,7 @@ from safelaunch.checkpoints.layouts.needs import (
     weight_files,
 )
 from safelaunch.checkpoints.layouts.outline import entry, read_outline
+from safelaunch.host.files import is_deleted_but_open, look_afresh_above
 from safelaunch.protocol.debug import log_swallowed, suppress
 
 # Of these, a checkpoint's other files do not say whether it should have them.
@@ -143,6 +144,7 @@ def problem_of(
     `only_ranks` is for one node's own folder: it leaves out what only other ranks need. `among`
     are the files of a save that we saw, so that others in its folder do not count.
     """
+    look_afresh_above([folder])
     if not folder.is_dir():
         return "it is gone"
     names = names_in(folder) if among is None else {Path(each).parts[0] for each in among}
@@ -156,6 +158,7 @@ def problem_of(
     except IncompleteError as error:
         log_swallowed()
         return str(error)
+    look_afresh_above(folder / file.name for file in files)
     for file in files:
         if problem := file_problem(folder / file.name, deep, on_read, file.pieces):
             return f"{file.name} {problem}"
@@ -182,7 +185,8 @@ def has_unknown_layout(folder: Path) -> bool:
     except NoWeightsError:
         log_swallowed()
         needed = needed_names(folder)
-        paths = [path for path in islice(folder.rglob("*"), _MOST_FILES_SEARCHED) if path.is_file()]
+        found = islice(folder.rglob("*"), _MOST_FILES_SEARCHED)
+        paths = [path for path in found if path.is_file() and not is_deleted_but_open(path.name)]
         others = [path for path in paths if str(path.relative_to(folder)) not in needed]
         has_engine_files = any(path.name.startswith(_ENGINE_FILES) for path in paths)
         if has_engine_files and problem_of(folder, any_weights=True):

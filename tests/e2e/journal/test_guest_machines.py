@@ -20,4 +20,4 @@ def test_a_pod_that_is_killed_whole_resumes_under_another_host_name_and_boot_id(
 
 def test_two_clients_of_a_real_nfs_server():
     harness.require(shutil.which("ip", path=SEARCH_PATH), "iproute2")
-    assert run_scenarios("further", can_share=True).count("passed: ") == 2
+    assert run_scenarios("further", can_share=True).count("passed: ") == 3

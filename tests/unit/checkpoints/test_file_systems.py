@@ -13,6 +13,7 @@ import pytest
 
 from safelaunch.checkpoints import flush, manager, read_back
 from safelaunch.checkpoints.layouts.files import file_problem
+from safelaunch.checkpoints.manifest import stamps_in
 from safelaunch.checkpoints.read_back import ReadBack, ReadingStopped
 from safelaunch.checkpoints.unseen import record_unseen_saves
 from safelaunch.journal.file import read_records
@@ -161,6 +162,15 @@ def test_a_size_that_nfs_remembers_does_not_make_a_file_cut_short(tmp_path, monk
     monkeypatch.setattr(os, "open", forgetting)
     monkeypatch.setattr(Path, "stat", lambda x, **more: remembered.get(x) or os.stat(x, **more))
     assert file_problem(path) is None
+
+
+def test_a_pipe_beside_a_save_is_never_opened(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "file").touch()
+    opened, real = [], os.open
+    monkeypatch.setattr(os, "open", lambda path, *more: opened.append(path) or real(path, *more))
+    assert set(stamps_in(tmp_path)) == {"file", "pipe"}
+    assert [path.name for path in opened if path.parent == tmp_path] == ["file"]
 
 
 @pytest.mark.parametrize("name", [".nfs0000000000b869e300000001", ".fuse_hidden0000001a00000002"])
