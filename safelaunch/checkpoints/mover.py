@@ -314,9 +314,12 @@ class Mover:
         self._journal.append(Unlinked())
         return top if os.path.lexists(top) else None
 
-    def discard_run(self) -> None:
+    def discard_run(self, is_duplicate: bool = False) -> None:
         """The journal of a launch that has turned out to belong to another run."""
-        if not self._history.saves and len(self._history.launches) == 1:
+        history = self._history
+        if history.has_only_safety_saves_of_one_launch and (is_duplicate or not history.saves):
+            for save in history.saves.values():
+                self.remove_private(Path(save.path).parent)
             shutil.rmtree(self._journal.folder, ignore_errors=True)
 
 

@@ -117,6 +117,15 @@ class OtherRuns:
         self._watcher = watcher
         self._say = say
 
+    def give_way(self, place: str, is_save: bool = False) -> None:
+        """To a live run that saves there, unless the script has trained or saved as another."""
+        history = self._journal.history
+        is_its_own = history.passive_reason or set(history.calls) - {LOOP_CALL}
+        if is_its_own or (history.saves and not history.has_only_safety_saves_of_one_launch):
+            return
+        if live := self._in_the_way(place, is_save):
+            raise LiveRunError(live)
+
     def check_save(self, path: str) -> None:
         """Before a loop's first save."""
         self.check_folder(str(Path(path).parent), path)
@@ -131,10 +140,7 @@ class OtherRuns:
 
     def check_folder(self, folder: str, save: str | None = None) -> None:
         history = self._journal.history
-        has_begun = history.saves or set(history.calls) - {LOOP_CALL}
-        may_give_way = not (has_begun or history.passive_reason)
-        if may_give_way and (live := self._in_the_way(save or folder, save is not None)):
-            raise LiveRunError(live)
+        self.give_way(folder)
         self._check_for_link(folder)
         is_news = folder not in self.found
         if is_news and folder in history.save_folders():
@@ -144,6 +150,7 @@ class OtherRuns:
             self.found[folder] = latest_saving_in(self._state_folder, folder, self._watcher, but)
         if (other := self.found[folder]) is None:
             return
+        has_begun = history.saves or set(history.calls) - {LOOP_CALL}
         if not has_begun and self._belongs(other, save or folder, save is not None):
             raise OtherRunError(other.name)
         if is_news and other.history.outcome != Cause.SUCCESS:

@@ -273,11 +273,15 @@ def _check_and_supervise(
                 finder.importer.check(error.link)
             finder.link = error.link
             say(f"the script saves beside {shown(error.link.path)}: starting it again, from there")
+        except LiveRunError as error:
+            Mover(journal).discard_run(is_duplicate=True)
+            if job.nodes > 1:  # they cannot begin again
+                raise
+            log_swallowed()
+            finder.run_name = error.run_name
+            say(f"the script is stopped: it was about to save where run {finder.run_name} does")
         except OtherRunError as error:
             log_swallowed()
-            if isinstance(error, LiveRunError) and job.nodes > 1:  # they cannot begin again
-                Mover(journal).discard_run()
-                raise
             finder.run_name = error.run_name
             say(f"the script saves where run {finder.run_name} did: starting it again, in that run")
         Mover(journal).discard_run()

@@ -2,7 +2,8 @@
 
 SAFETY="wait=3 kill=6@1 full=9@0": step 3 waits until one is agreed, and so do the others.
 Rank 1 is killed at its first write in the one after step 6, and rank 0 finds the disk full in the
-one after step 9. With stop=7, step 7 waits until a stop is agreed instead.
+one after step 9. With stop=7, step 7 waits until a stop is agreed instead. With note=2,
+the save after step 2 only leaves its `fired-` file.
 """
 
 import os

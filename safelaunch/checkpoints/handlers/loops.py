@@ -211,6 +211,7 @@ class LoopHandler:
 
     def _before_save(self, path: Path, step: int) -> None:
         resumed = self._resumed
+        self._guard.other_runs.give_way(str(path), is_save=True)
         if not self._has_earlier_saves and self._has_loaded_nothing():
             if not self._history.saves:
                 self._guard.other_runs.check_save(str(path))

@@ -229,6 +229,10 @@ class History:
         began = [x.time_s for x in self.begun if x.time_s - _FILE_CLOCK_LAG_S <= file_time_s]
         return bool(began) and not any(began[-1] < x.time_s < file_time_s for x in self.endings)
 
+    @property
+    def has_only_safety_saves_of_one_launch(self) -> bool:
+        return len(self.launches) == 1 and all(save.is_safety for save in self.saves.values())
+
     def save_folders(self) -> set[str]:
         """Where its checkpoints go: a Trainer's output folder, or what holds a loop's saves."""
         folders = {self.first_record(call).output_folder for call in self.calls}

@@ -215,15 +215,15 @@ def test_a_requeued_job_finds_its_run_among_many(tmp_path):
     assert "continuing the last run" in start(1).finish().ok().said
 
 
-def held_in_step_6(folder, job):
+def held_in_step_6(folder, args, **env):
     (project(folder) / "hold-6").touch()
-    running = harness.start_safelaunch([*DIRECT, *job], folder)
+    running = harness.start_safelaunch(args, folder, env=env)
     running.wait_for(folder / "held")
     return running
 
 
 def test_a_launch_elsewhere_waits_for_the_live_trainer_in_its_folder(tmp_path, reference, cgroups):
-    first = held_in_step_6(tmp_path, UNNAMED)
+    first = held_in_step_6(tmp_path, [*DIRECT, *UNNAMED])
     second = harness.Running([*machine("node-b"), "safelaunch", *DIRECT, *UNNAMED], tmp_path)
     wait_until_said(second, "is still running on")
     first.process.terminate()
@@ -235,12 +235,15 @@ def test_a_launch_elsewhere_waits_for_the_live_trainer_in_its_folder(tmp_path, r
 
 
 def test_a_launch_elsewhere_does_not_save_over_a_live_loops_checkpoint(tmp_path, cgroups):
-    job = [LOOP, "by_step"]
-    first = held_in_step_6(tmp_path, job)
+    args = ["--grace-period", 1, "--checkpoint-every", "1s", *DIRECT, LOOP, "by_step"]
+    env = {"SAFETY": "note=2"}  # a real loop has safety checkpoints before its own first save
+    first = held_in_step_6(tmp_path, args, **env)
     before = contents(tmp_path / "out")
-    second = harness.run(
-        [*machine("node-b"), "safelaunch", "--grace-period", 1, *DIRECT, *job], tmp_path
-    )
+    for name in ("waited-note=2-0", "fired-note=2"):
+        (tmp_path / name).unlink()
+    second = harness.run([*machine("node-b"), "safelaunch", *args], tmp_path, env=env)
+    assert (tmp_path / "fired-note=2").exists()
+    assert len(list(tmp_path.glob(".safelaunch/runs/*-*"))) == 1
     assert (second.status, "not launching: run" in second.said) == (75, True), second.said
     assert contents(tmp_path / "out") == before != {}
     (tmp_path / "hold-6").unlink()
