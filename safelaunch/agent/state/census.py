@@ -86,14 +86,14 @@ def _are_same(marks: dict[str, Any], others: dict[str, Any]) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _first_equal(mark: Identity) -> Identity:
-    return mark
+def _first_equal(value: Any) -> Any:
+    return value
 
 
 def _compacted(marks: dict[str, Any], held: dict[str, Any]) -> dict[str, Any]:
     """Thousands of layers have the same keys, flags, sizes and classes."""
     return {
-        sys.intern(key): _first_equal(mark) if type(held[key]) in _OFTEN_ALIKE else mark
+        _first_equal(key): _first_equal(mark) if type(held[key]) in _OFTEN_ALIKE else mark
         for key, mark in marks.items()
     }
 

@@ -222,6 +222,13 @@ def test_a_sweep_clears_this_machines_dead_launch_and_not_anothers(tmp_path, ope
     assert list(open_folder.glob("safelaunch-????????????????")) == [theirs]
 
 
+def test_a_launch_ends_though_its_janitor_has_been_stopped(tmp_path):
+    job = running(tmp_path)
+    children = psutil.Process(job.process.pid).children()
+    next(each for each in children if "janitor" in each.cmdline()).suspend()
+    finish(job, tmp_path)
+
+
 @pytest.mark.parametrize("can_be_made", [True, False])
 def test_a_retry_whose_runtime_folder_has_vanished(tmp_path, open_folder, can_be_made):
     temp = made(open_folder / "t")

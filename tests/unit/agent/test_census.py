@@ -322,3 +322,17 @@ def test_a_file_in_format_1_opens(tmp_path):
     undisturbed = Attempt(all_types(), tmp_path).steps(6)
     second = Attempt(all_types(), tmp_path)
     assert (second.restore(FIXTURE), second.steps()) == ("", undisturbed[3:])
+
+
+def test_a_later_census_shares_what_has_not_changed():
+    import torch
+
+    from safelaunch.agent.state.census import Census, Scope
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(20)))
+    scope = Scope([{" model": model}])
+    first = Census(scope)
+    model[7].in_features = 3
+    later = Census(scope, first)
+    new = [node.path for identity, node in later.nodes.items() if node is not first.nodes[identity]]
+    assert {tuple(path[:3]) for path in new} == {(" model", "._modules", "['7']")}
