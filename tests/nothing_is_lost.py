@@ -11,6 +11,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 import zlib
 from collections import Counter
 from pathlib import Path
@@ -18,6 +19,7 @@ from pathlib import Path
 import safelaunch.cli.launch  # noqa: F401  (once, and not in each launch)
 from safelaunch.cli.main import main as safelaunch_main
 from safelaunch.failures.policy import retry
+from safelaunch.journal.policy import history
 from tests.harness import JOBS
 from tests.jobs.saving_ledger import Ledger, checksum
 from tests.unit.fake_checkpoints import write_file
@@ -88,6 +90,8 @@ def plant(folder, chance):
 def launch(folder, flags):
     """In a fork, which saves the supervisor's imports."""
     if (pid := os.fork()) == 0:
+        # A real launch's imports take longer than file times may lag.
+        time.sleep(history._FILE_CLOCK_LAG_S)
         os.chdir(folder)
         os.dup2(os.open("said", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every attempt compiles us anew
