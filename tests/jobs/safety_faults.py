@@ -8,6 +8,7 @@ the save after step 2 only leaves its `fired-` file.
 
 import os
 import signal
+import stat
 import sys
 import time
 from pathlib import Path
@@ -62,5 +63,12 @@ def _save(value, path, *args, real_save=torch.save, **kwargs):
     real_save(value, path, *args, **kwargs)
 
 
+def _fsync(descriptor, real_fsync=os.fsync):
+    """A peer may come upon the link to /dev/full, which unlike a full disk's file has no fsync."""
+    if not stat.S_ISCHR(os.fstat(descriptor).st_mode):
+        real_fsync(descriptor)
+
+
 sys.addaudithook(_audit)
+os.fsync = _fsync
 torch.save = _save
