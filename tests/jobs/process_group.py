@@ -22,7 +22,11 @@ def leave():
         return
     dist.barrier()
     dist.destroy_process_group()
-    # A gloo thread that still frees its last work's tensors as Python exits aborts the process.
+    wait_until_idle()
+
+
+def wait_until_idle():
+    """A gloo thread that still frees its last work's tensors as Python exits aborts the process."""
     deadline_s = time.monotonic() + 60
     while not _is_gloo_idle():
         assert time.monotonic() < deadline_s

@@ -16,7 +16,8 @@ def test_trl_dpo_with_two_ranks(tmp_path, python_of):
     words = trl_flags(tmp_path, "prompt", "chosen", "rejected", ranks=2)
     launcher = ["--nproc_per_node", 2, "--master_port", harness.free_port()]
     command = ["trl", "dpo", *words, *launcher]
-    Trial(tmp_path, command, ranks=2, python=python_of("examples")).check_is_exact()
+    env = {"PYTHONPATH": f"{harness.ROOT}/tests/trainers/idle_at_end:{harness.JOBS}"}
+    Trial(tmp_path, command, ranks=2, python=python_of("examples"), env=env).check_is_exact()
 
 
 def axolotl_train(folder, **more):
