@@ -52,20 +52,16 @@ class LiveRunError(OtherRunError):
 
     def __init__(self, run: PastRun) -> None:
         super().__init__(run.name)
-        self.args = (still_running_text(run),)
+        self.args = (
+            f"not launching: {state_of_live(run)}\n"
+            "once it has ended, the same command continues it\n"
+            "to train beside it, give this launch another --run-id and output folder",
+        )
 
 
 def state_of_live(run: PastRun) -> str:
     hosts = "".join(f" on {launch.host}" for launch in run.history.launches[-1:])
     return f"run {run.name} is still {'stopping' if run.is_stopping else 'running'}{hosts}"
-
-
-def still_running_text(run: PastRun) -> str:
-    return (
-        f"not launching: {state_of_live(run)}\n"
-        "once it has ended, the same command continues it\n"
-        "to train beside it, give this launch another --run-id and output folder"
-    )
 
 
 def has_checkpoint(run: PastRun | None) -> bool:

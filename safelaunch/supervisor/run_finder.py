@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from safelaunch.checkpoints.importing import Importer
 from safelaunch.checkpoints.link_record import Link
 from safelaunch.checkpoints.other_runs import (
+    LiveRunError,
     has_checkpoint,
     latest_saving_in,
     retire,
     state_of_live,
-    still_running_text,
 )
-from safelaunch.errors import EXIT_UNFINISHED, SafelaunchError, UsageError
+from safelaunch.errors import UsageError
 from safelaunch.job.command import Command
 from safelaunch.job.policy import ScriptHints
 from safelaunch.journal.file import Journal
@@ -42,10 +42,6 @@ from safelaunch.settings import Settings
 # Each launch that takes a run from under us costs one more look at the runs.
 _MOST_LOOKS = 20
 _MOST_BACKOFF_MS = 100
-
-
-class StillRunningError(SafelaunchError):
-    exit_status = EXIT_UNFINISHED
 
 
 def key_of(
@@ -153,7 +149,7 @@ class RunFinder:
             if now.history.launches != run.history.launches:  # another launch has continued it
                 raise RunIsLiveError(folder)
             if time.monotonic() > deadline_s:
-                raise StillRunningError(still_running_text(run))
+                raise LiveRunError(run)
             pause()
         return now
 
