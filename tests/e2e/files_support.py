@@ -14,15 +14,20 @@ def launch(folder, job, flags=(), **env):
     return harness.safelaunch([*flags, *DIRECT, *job], made(folder), env=env)
 
 
+def held_at(step, folder, args, **env):
+    """Launches a job, which waits in this step until `hold-STEP` is removed."""
+    (made(folder) / f"hold-{step}").touch()
+    running = harness.start_safelaunch(args, folder, env=env)
+    running.wait_for(folder / "held")
+    return running
+
+
 def stop_at(step, folder, job, flags=(), number=signal.SIGTERM, **env):
     """Launches a Trainer job, and signals safelaunch during this step."""
-    request = made(folder) / f"hold-{step}"
-    request.touch()
-    running = harness.start_safelaunch([*flags, *DIRECT, *job], folder, env=env)
-    running.wait_for(folder / "held")
+    running = held_at(step, folder, [*flags, *DIRECT, *job], **env)
     running.process.send_signal(number)
     wait_until_said(running, number.name)
-    request.unlink()
+    (folder / f"hold-{step}").unlink()
     stopped = running.finish()
     assert stopped.status == 128 + number, stopped.stderr[-4000:]
     (folder / "held").unlink()

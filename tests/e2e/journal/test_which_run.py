@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests import harness
-from tests.e2e.files_support import LOOP, TRAINER, digests, launch, lines_in, lost, stop_at
+from tests.e2e.files_support import LOOP, TRAINER, digests, held_at, launch, lines_in, lost, stop_at
 from tests.e2e.nodes import finish, start_nodes
 from tests.e2e.support import (
     DIRECT,
@@ -215,15 +215,8 @@ def test_a_requeued_job_finds_its_run_among_many(tmp_path):
     assert "continuing the last run" in start(1).finish().ok().said
 
 
-def held_in_step_6(folder, args, **env):
-    (project(folder) / "hold-6").touch()
-    running = harness.start_safelaunch(args, folder, env=env)
-    running.wait_for(folder / "held")
-    return running
-
-
 def test_a_launch_elsewhere_waits_for_the_live_trainer_in_its_folder(tmp_path, reference, cgroups):
-    first = held_in_step_6(tmp_path, [*DIRECT, *UNNAMED])
+    first = held_at(6, project(tmp_path), [*DIRECT, *UNNAMED])
     second = harness.Running([*machine("node-b"), "safelaunch", *DIRECT, *UNNAMED], tmp_path)
     wait_until_said(second, "is still running on")
     first.process.terminate()
@@ -237,7 +230,7 @@ def test_a_launch_elsewhere_waits_for_the_live_trainer_in_its_folder(tmp_path, r
 def test_a_launch_elsewhere_does_not_save_over_a_live_loops_checkpoint(tmp_path, cgroups):
     args = ["--grace-period", 1, "--checkpoint-every", "1s", *DIRECT, LOOP, "by_step"]
     env = {"SAFETY": "note=2"}  # a real loop has safety checkpoints before its own first save
-    first = held_in_step_6(tmp_path, args, **env)
+    first = held_at(6, project(tmp_path), args, **env)
     before = contents(tmp_path / "out")
     for name in ("waited-note=2-0", "fired-note=2"):
         (tmp_path / name).unlink()
